@@ -1,0 +1,41 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+TOOLS := .tools/bin
+PROTOS := $(wildcard protos/leaveout/v1/*.proto)
+# $(call generate,FOLDER) writes the stubs under FOLDER/leaveout/v1.
+generate = PATH="$(CURDIR)/$(TOOLS):$$PATH" $(TOOLS)/python -m grpc_tools.protoc -Iprotos \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) $(PROTOS)
+
+.PHONY: demo test lint stubs check-stubs
+
+demo: .venv/demo.installed
+	$(BIN)/leaveout demo
+
+test: .venv/dev.installed
+	$(BIN)/pytest
+
+lint: .venv/dev.installed check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(TOOLS)/buf lint protos
+
+stubs: .tools/installed
+	$(call generate,client)
+
+check-stubs: .tools/installed
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate,"$$fresh") && \
+	diff -r -x __init__.py -x __pycache__ "$$fresh/leaveout/v1" client/leaveout/v1
+
+.venv/%.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@
+
+# An old generator, kept apart, writes stubs that import with every grpcio and protobuf we support.
+.tools/installed: Makefile
+	test -x $(TOOLS)/pip || $(PYTHON) -m venv .tools
+	$(TOOLS)/pip install --quiet grpcio-tools==1.71.2 mypy-protobuf==3.6.0 buf-bin==1.75.0
+	touch $@

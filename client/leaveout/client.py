@@ -1,0 +1,110 @@
+"""The client: registers, finds and deletes models."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from leaveout.connection import Connection
+from leaveout.info import ModelInfo
+from leaveout.model import Model
+from leaveout.progress import progress_bar
+from leaveout.registration import Penalty, Registration, prepare
+from leaveout.v1 import model_service_pb2 as pb
+from leaveout.v1.data_pb2 import ModelRef
+
+_CHUNK_BYTES = 2**20
+
+
+class Client:
+    """A connection to a leaveout server. `ca_cert` is a PEM file, and turns TLS on; `tls` uses the system's."""
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        token: str | None = None,
+        ca_cert: str | os.PathLike[str] | None = None,
+        tls: bool = False,
+    ) -> None:
+        self.address = address
+        self._connection = Connection(address, token, ca_cert, tls)
+
+    def register(
+        self,
+        name: str,
+        model: Any,
+        train: Any,
+        *,
+        loss: str | Callable[..., Any] | None = None,
+        l2: Penalty = None,
+        weights: Any = None,
+        ids: Any = None,
+        parameters: str | Iterable[str] | None = None,
+        measures: Mapping[str, Callable[..., Any]] | None = None,
+        curvature: str = "auto",
+        damping: float | None = None,
+        wait: bool = True,
+    ) -> Model:
+        """Stores a torch module or a fitted estimator with its training rows `(inputs, targets)`, and builds it.
+
+        The same content again is the same version. Other content under the name is a new version.
+        """
+        registration = prepare(
+            model,
+            train,
+            loss=loss,
+            l2=l2,
+            weights=weights,
+            ids=ids,
+            parameters=parameters,
+            measures=measures,
+            curvature=curvature,
+            damping=damping,
+        )
+        expects_optimum = registration.is_estimator and damping is None and curvature != "ekfac"
+        registered = Model(self, self._upload(name, registration), expects_optimum)
+        return registered.wait() if wait else registered
+
+    def _upload(self, name: str, registration: Registration) -> pb.ModelInfo:
+        connection, blobs = self._connection, registration.blobs
+        missing = connection.call(connection.models.FindMissingBlobs, pb.FindMissingBlobsRequest(digests=blobs)).digests
+        header = pb.RegisterHeader(name=name, spec=registration.spec)
+        with progress_bar("uploading", sum(blobs[digest].size for digest in missing), unit="B", unit_scale=True) as bar:
+
+            def messages() -> Iterator[pb.RegisterModelRequest]:
+                yield pb.RegisterModelRequest(header=header)
+                for digest in missing:
+                    data = blobs[digest].read()
+                    for start in range(0, len(data), _CHUNK_BYTES):
+                        piece = data[start : start + _CHUNK_BYTES]
+                        yield pb.RegisterModelRequest(chunk=pb.BlobChunk(digest=digest, data=piece))
+                        bar.update(len(piece))
+
+            return connection.call(connection.models.RegisterModel, messages()).info
+
+    def model(self, name: str, version: str | None = None) -> Model:
+        """By default, the ready version that was registered last. The result stays on its version."""
+        request = pb.GetModelRequest(model=ModelRef(name=name, version=version))
+        return Model(self, self._connection.call(self._connection.models.GetModel, request).info)
+
+    def models(self) -> list[ModelInfo]:
+        """Every version, by name and then oldest first."""
+        replies = self._connection.stream(self._connection.models.ListModels, pb.ListModelsRequest())
+        return [ModelInfo.from_message(reply.info) for reply in replies]
+
+    def delete(self, name: str, version: str | None = None, *, all_versions: bool = False) -> list[str]:
+        """Deletes one version or all of them, and returns those deleted."""
+        request = pb.DeleteModelRequest(name=name, version=version, all_versions=all_versions)
+        return list(self._connection.call(self._connection.models.DeleteModel, request).versions)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Client({self.address!r})"

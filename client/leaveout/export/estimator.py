@@ -1,0 +1,119 @@
+"""scikit-learn's linear estimators as graphs. This needs no torch, unless there are measures."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, Ridge
+from sklearn.utils.class_weight import compute_class_weight
+
+from leaveout import tensors
+from leaveout.errors import InvalidArgument
+from leaveout.export.exported import Exported, input_specs, matching
+from leaveout.rows import ONLY_INPUT, Rows
+from leaveout.v1 import model_service_pb2 as pb
+from leaveout.v1.graph_pb2 import Argument, Graph, Node
+
+_SUPPORTED = (LinearRegression, Ridge, LogisticRegression, PoissonRegressor)
+
+
+def _check(estimator: Any, rows: Rows) -> None:
+    kind = type(estimator).__name__
+    if type(estimator) not in _SUPPORTED:
+        names = ", ".join(supported.__name__ for supported in _SUPPORTED)
+        raise InvalidArgument(f"{kind} is not supported; register one of {names}, or a torch module")
+    if not hasattr(estimator, "coef_"):
+        raise InvalidArgument(f"the {kind} is not fitted; call fit() first")
+    if getattr(estimator, "positive", False):
+        raise InvalidArgument("positive=True puts the fit on a boundary, where influence is undefined; turn it off")
+    shape = next(iter(rows.inputs.values())).shape
+    if rows.by_keyword or shape[1:] != (estimator.n_features_in_,):
+        raise InvalidArgument(f"the {kind} takes one array [rows, {estimator.n_features_in_}], not {list(shape)}")
+    if rows.targets is None:
+        raise InvalidArgument("training rows need targets; pass (inputs, targets)")
+
+
+def _logistic_l2(estimator: Any, count: int) -> dict[str, float]:
+    penalty = getattr(estimator, "penalty", "deprecated")
+    if penalty is None or np.isinf(estimator.C):
+        return {}
+    if penalty == "l1" or (penalty in ("elasticnet", "deprecated") and estimator.l1_ratio):
+        raise InvalidArgument("an L1 penalty has no curvature at 0, so influence is undefined; refit with l1_ratio=0")
+    l2 = 1 / (estimator.C * count)
+    # liblinear fits the intercept as the weight of a constant column, and penalises it.
+    return {"coef": l2} | (
+        {"intercept": l2 / estimator.intercept_scaling**2} if estimator.solver == "liblinear" else {}
+    )
+
+
+def _classifier(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Exported:
+    classes = estimator.classes_
+    binary = len(classes) == 2
+    scheme = getattr(estimator, "multi_class", "auto")
+    if scheme == ("multinomial" if binary else "ovr") or (not binary and estimator.solver == "liblinear"):
+        raise InvalidArgument("only binary and multinomial logistic regression are supported; refit with the defaults")
+    assert rows.targets is not None
+    numbers = tensors.class_numbers(rows.targets, classes.tolist(), "training row")
+    if estimator.class_weight is not None:
+        if len(np.unique(numbers)) < len(classes):
+            raise InvalidArgument("the rows lack one of the estimator's classes; pass those that it was fitted on")
+        # liblinear balances the classes by their counts alone.
+        counted = None if estimator.solver == "liblinear" else weights
+        by_class = compute_class_weight(
+            estimator.class_weight, classes=classes, y=classes[numbers], sample_weight=counted
+        )
+        weights = by_class[numbers] * (1 if weights is None else weights)
+    spec = pb.ModelSpec(
+        loss=pb.Loss(name=pb.LOSS_NAME_BINARY_CROSS_ENTROPY if binary else pb.LOSS_NAME_CROSS_ENTROPY),
+        penalty=pb.Penalty(l2=_logistic_l2(estimator, len(rows))),
+        classes=tensors.encode(np.array(classes.tolist()), packed=False),
+    )
+    return Exported(spec, {}, replace(rows, targets=numbers), weights)
+
+
+def _regressor(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Exported:
+    alphas = np.unique(getattr(estimator, "alpha", 0.0))
+    if len(alphas) > 1:
+        raise InvalidArgument("one alpha for each target is not supported; register each target as its own model")
+    if isinstance(estimator, PoissonRegressor):
+        loss, l2 = pb.LOSS_NAME_POISSON, alphas[0] * (1 if weights is None else weights.mean())
+    else:
+        loss, l2 = pb.LOSS_NAME_MSE, 2 * alphas[0] / (len(rows) * len(np.atleast_2d(estimator.coef_)))
+    return Exported(pb.ModelSpec(loss=pb.Loss(name=loss), penalty=pb.Penalty(l2={"coef": l2})), {}, rows, weights)
+
+
+def export_estimator(
+    estimator: Any,
+    rows: Rows,
+    weights: np.ndarray | None,
+    parameters: str | Iterable[str] | None,
+    measures: Mapping[str, Callable[..., Any]],
+) -> Exported:
+    _check(estimator, rows)
+    x = rows.inputs[ONLY_INPUT]
+    rows = replace(rows, inputs={ONLY_INPUT: x if x.dtype.kind == "f" else x.astype(np.float64)})
+    exported = (_classifier if isinstance(estimator, LogisticRegression) else _regressor)(estimator, rows, weights)
+    spec = exported.spec
+
+    coef = np.asarray(estimator.coef_)
+    exported.weights = {"coef": coef}
+    if estimator.fit_intercept:
+        exported.weights["intercept"] = np.asarray(estimator.intercept_).reshape(coef.shape[:-1])
+    exported.aliases = {name: name for name in exported.weights}
+    spec.parameters.extend(matching("*" if parameters is None else parameters, exported.aliases, "parameters"))
+    for name in set(spec.penalty.l2) - set(spec.parameters):
+        del spec.penalty.l2[name]
+    spec.inputs.extend(input_specs(exported.rows, {}))
+
+    arguments = [Argument(input=0), *(Argument(weight=name) for name in exported.weights)]
+    nodes, output_shape = [Node(operator="aten.linear.default", arguments=arguments)], coef.shape[:-1]
+    if spec.loss.name == pb.LOSS_NAME_BINARY_CROSS_ENTROPY:  # one number for each row, as decision_function gives
+        nodes.append(Node(operator="aten.squeeze.dim", arguments=[Argument(node=0), Argument(integer=1)]))
+        output_shape = ()
+    spec.graph.CopyFrom(Graph(nodes=nodes, output=Argument(node=len(nodes) - 1)))
+    if measures:
+        from leaveout.export.functions import add_measures
+
+        add_measures(exported, measures, np.linspace(0.5, 1.5, int(np.prod(output_shape))).reshape(1, *output_shape))
+    return exported

@@ -1,0 +1,50 @@
+"""What every exporter produces."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from leaveout import tensors
+from leaveout.errors import InvalidArgument, listing
+from leaveout.rows import Rows
+from leaveout.v1 import model_service_pb2 as pb
+
+
+@dataclass
+class Exported:
+    """`spec` lacks its blobs and the caller's settings."""
+
+    spec: pb.ModelSpec
+    weights: dict[str, Any]  # arrays or tensors
+    rows: Rows  # with class numbers for targets
+    row_weights: np.ndarray | None
+    aliases: dict[str, str] = field(default_factory=dict)  # every name of a parameter, to its first
+
+
+def matching(globs: str | Iterable[str], aliases: Mapping[str, str], option: str) -> list[str]:
+    """The parameters that any glob names, in the model's order."""
+    chosen: set[str] = set()
+    for glob in [globs] if isinstance(globs, str) else globs:
+        found = {name for alias, name in aliases.items() if fnmatchcase(alias, glob)}
+        if not found:
+            raise InvalidArgument(f"{glob!r} in `{option}` matches no parameter; there are {listing(aliases)}")
+        chosen |= found
+    if not chosen:
+        raise InvalidArgument(f"`{option}` is empty; name at least one of {listing(aliases)}")
+    return [name for name in dict.fromkeys(aliases.values()) if name in chosen]
+
+
+def input_specs(rows: Rows, lengths: Mapping[str, pb.Length]) -> Sequence[pb.Input]:
+    return [
+        pb.Input(
+            name=name,
+            dtype=tensors.dtype_code(array.dtype.name),
+            shape=[-1, *array.shape[2:]] if name in lengths else array.shape[1:],
+            length=lengths.get(name),
+            columns=rows.columns,
+        )
+        for name, array in rows.inputs.items()
+    ]

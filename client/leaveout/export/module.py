@@ -1,0 +1,216 @@
+"""A torch module as a graph of one row, checked against the module itself."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from leaveout.errors import InvalidArgument, first_line
+from leaveout.export.exported import Exported, input_specs, matching
+from leaveout.export.functions import Function, add_loss, add_measures
+from leaveout.export.lengths import could_be_sequence, traced_lengths
+from leaveout.export.serialise import serialise
+from leaveout.export.tracing import differ, gradients, output_position, plain_torch, runner, trace
+from leaveout.rows import Rows
+from leaveout.v1 import model_service_pb2 as pb
+
+
+def _scored(module: nn.Module, globs: str | Iterable[str] | None, aliases: Mapping[str, str]) -> list[str]:
+    if globs is not None:
+        return matching(globs, aliases, "parameters")
+    if getattr(module, "peft_config", None):
+        active: Any = module.active_adapters
+        adapters = set(active() if callable(active) else active)
+        # A saved adapter is loaded frozen, so requires_grad says nothing here.
+        names = [name for name, _ in module.named_parameters() if adapters & set(name.split("."))]
+    else:
+        names = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+    if not names:
+        raise InvalidArgument("no parameter requires gradients; say which to score, as in parameters=['*']")
+    return names
+
+
+def _private_copy(module: nn.Module, scored: Sequence[str]) -> nn.Module:
+    """On the CPU and in evaluation mode. Frozen weights, which may be most of memory, are shared."""
+    memo: dict[int, Any] = {}
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
+            raise InvalidArgument(f"the parameter {name!r} holds no values; load or train the model first")
+        if name in scored and not parameter.is_floating_point():
+            raise InvalidArgument(f"the parameter {name!r} is {parameter.dtype}; only floats can be scored")
+        memo[id(parameter)] = nn.Parameter(parameter.detach().to("cpu", copy=name in scored), name in scored)
+    for part in module.modules():
+        for value in [*vars(part).values(), *part.buffers(recurse=False)]:
+            if isinstance(value, Tensor):
+                memo.setdefault(id(value), value.detach().to("cpu", copy=True))
+    try:
+        private = copy.deepcopy(module, memo).eval()
+    except Exception as error:
+        raise InvalidArgument(f"the module cannot be copied: {first_line(error)}; remove that attribute") from error
+    for part in private.modules():
+        if hasattr(getattr(part, "config", None), "use_cache"):
+            part.config.use_cache = False  # type: ignore[union-attr]
+    return private
+
+
+class _OneRow(nn.Module):
+    """Takes inputs by position, and returns a tensor whose first axis counts the rows."""
+
+    def __init__(self, model: nn.Module, keywords: Sequence[str] | None) -> None:
+        super().__init__()
+        self.model, self.keywords = model, keywords
+        self.squeezed = self.doubled = False
+
+    def plain(self, *inputs: Tensor) -> Tensor:
+        result = self.model(**dict(zip(self.keywords, inputs, strict=True))) if self.keywords else self.model(*inputs)
+        output = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
+        if not isinstance(output, Tensor):
+            raise InvalidArgument(
+                f"the module returns {type(result).__name__}; wrap it so that it returns a tensor, or has .logits"
+            )
+        return output
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        if self.doubled:
+            return self.plain(*(torch.cat([x, x]) for x in inputs))[:1]
+        return self.plain(*inputs)[None] if self.squeezed else self.plain(*inputs)
+
+    def settle(self, sample: Sequence[Tensor]) -> Tensor:
+        """Works out how to run one row, and returns the first row's outputs."""
+        try:
+            with torch.no_grad():
+                together = self.plain(*sample)
+        except InvalidArgument:
+            raise
+        except Exception as error:
+            shapes = ", ".join(f"{x.dtype} {list(x.shape[1:])}" for x in sample)
+            raise InvalidArgument(
+                f"the module fails on rows of {shapes}: {first_line(error)}. Pass them as its forward takes them"
+            ) from error
+        if together.shape[:1] != sample[0].shape[:1]:
+            raise InvalidArgument(
+                f"the module gives outputs {list(together.shape)} for {len(sample[0])} rows; "
+                "its first axis must count the rows"
+            )
+        with torch.no_grad():
+            try:
+                shape = self.plain(*_row(sample, 0)).shape
+            except Exception:  # such as a squeeze() that takes the rows' axis with it
+                shape = None
+            self.squeezed = shape == together.shape[1:]
+            self.doubled = not self.squeezed and shape != together[:1].shape
+            alone = torch.cat([self(*_row(sample, row)) for row in range(len(together))])
+            if differ(alone, together, floor=1e-3):
+                if differ(self.plain(*sample), together):
+                    raise InvalidArgument("the module is random in evaluation mode; make that follow `self.training`")
+                raise InvalidArgument(
+                    "a row's outputs depend on the other rows of its batch, so it has no loss of its own; "
+                    "check for BatchNorm without running statistics, or a sequence layer without batch_first=True"
+                )
+        return alone[:1]
+
+
+def _row(sample: Sequence[Tensor], number: int) -> list[Tensor]:
+    return [x[number : number + 1].clone() for x in sample]
+
+
+def _sample(rows: Rows, dtype: torch.dtype) -> list[Tensor]:
+    """The first row, the last, and the one with most padding."""
+    mask = rows.inputs.get("attention_mask")
+    middle = len(rows) // 2 if mask is None else int(mask.reshape(len(mask), -1).sum(1).argmin())
+    chosen = [torch.from_numpy(np.nan_to_num(x)) for x in rows[[0, middle, len(rows) - 1]].inputs.values()]
+    return [x.to(dtype) if x.is_floating_point() else x for x in chosen]
+
+
+def _agrees(graph: Callable[..., Tensor], row_model: _OneRow, inputs: Sequence[Tensor]) -> str | None:
+    """Says what differs, if anything does."""
+    named = {name: p for name, p in row_model.model.named_parameters() if p.requires_grad}
+    found, expected = (run(*(x.clone() for x in inputs)) for run in (graph, row_model))
+    if differ(found, expected):
+        return "its outputs"
+    slopes = [gradients(result, list(named.values())) for result in (found, expected)]
+    floor = 1e-2 * max(float(slope.to_dense().float().nan_to_num(0, 0, 0).norm()) for slope in slopes[1])
+    return next(
+        (f"the gradient of {name!r}" for name, *pair in zip(named, *slopes, strict=True) if differ(*pair, floor)),
+        None,
+    )
+
+
+def _trace(row_model: _OneRow, sample: Sequence[Tensor]) -> ExportedProgram:
+    row = _row(sample, 0)
+    lengths = {x.shape[1] for x in row if could_be_sequence(x)} - {1}
+    dynamic = [{1: Dim.AUTO} if x.ndim > 1 and x.shape[1] in lengths else {} for x in row]
+    try:
+        return trace(row_model, row, dynamic, "the module")
+    except InvalidArgument:
+        if not any(dynamic):
+            raise
+        return trace(row_model, row, [], "the module")
+
+
+def _checked_lengths(
+    program: ExportedProgram, row_model: _OneRow, sample: Sequence[Tensor], names: Sequence[str]
+) -> dict[str, pb.Length]:
+    lengths = traced_lengths(program, names)
+
+    def holds_at(choose: Callable[[pb.Length], int]) -> bool:
+        row = _row(sample, 0)
+        cut = [x[:, : choose(lengths[name])] if name in lengths else x for name, x in zip(names, row, strict=True)]
+        try:
+            with torch.no_grad():
+                return not differ(runner(program)(*cut), row_model(*cut))
+        except Exception:
+            return False
+
+    if lengths and not holds_at(lambda length: length.minimum + 1 if length.minimum == 2 else length.minimum):
+        return {}
+    # Tracing assumes, without recording it, that no length is 1.
+    if lengths and holds_at(lambda length: 1 if length.minimum == 2 else length.minimum):
+        for length in lengths.values():
+            length.minimum = 1 if length.minimum == 2 else length.minimum
+    return lengths
+
+
+def export_module(
+    module: nn.Module,
+    rows: Rows,
+    weights: np.ndarray | None,
+    parameters: str | Iterable[str] | None,
+    measures: Mapping[str, Function],
+    loss: str | Function | None,
+) -> Exported:
+    first_names = {id(parameter): name for name, parameter in module.named_parameters()}
+    aliases = {name: first_names[id(p)] for name, p in module.named_parameters(remove_duplicate=False)}
+    scored = _scored(module, parameters, aliases)
+    with plain_torch(), torch.random.fork_rng(devices=[]):
+        private = _private_copy(module, scored)
+        named = dict(private.named_parameters())
+        row_model = _OneRow(private, list(rows.inputs) if rows.by_keyword else None)
+        sample = _sample(rows, next(p.dtype for p in named.values() if p.is_floating_point()))
+        outputs = row_model.settle(sample)
+        program = _trace(row_model, sample)
+        for row in (1, 2):
+            if what := _agrees(runner(program), row_model, _row(sample, row)):
+                raise InvalidArgument(
+                    f"exporting the module changes {what}; a custom autograd.Function or a gradient hook is the "
+                    "usual cause, so write that step with ordinary torch operators"
+                )
+        lengths = _checked_lengths(program, row_model, sample, list(rows.inputs))
+
+        held: dict[str, Any] = {name: named[name].detach() for name in scored}
+        graph = serialise(program, {id(p): name for name, p in named.items()}, "constant", held)
+        spec = pb.ModelSpec(graph=graph, inputs=input_specs(rows, lengths), parameters=scored)
+        exported = Exported(spec, held, rows, weights, {a: name for a, name in aliases.items() if name in scored})
+        traced_output = program.graph.output_node().args[0][output_position(program)]  # type: ignore[index]
+        sizes = traced_output.meta["val"].shape if lengths else ()  # type: ignore[union-attr]
+        varying = [
+            axis for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
+        ]
+        originals = [p for p in module.parameters() if p.requires_grad]
+        add_loss(exported, loss, outputs, varying, originals)
+        add_measures(exported, measures, outputs, varying, originals)
+    return exported

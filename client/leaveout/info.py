@@ -1,0 +1,79 @@
+"""What the server knows about a model version."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from leaveout import tensors
+from leaveout.v1 import data_pb2
+from leaveout.v1 import model_service_pb2 as pb
+
+
+def enum_name(enum: Any, value: int) -> str:
+    """An enum value without its prefix, such as "first_order"."""
+    return enum.Name(value).partition("_")[2].lower()
+
+
+@dataclass(frozen=True)
+class InputInfo:
+    name: str
+    shape: tuple[int | None, ...]  # of one row; None is an axis of any length
+    dtype: str
+    columns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """Fields from `regime` on are None or empty until `state` is "ready"."""
+
+    name: str
+    version: str
+    state: str
+    rows: int
+    parameters: int
+    inputs: tuple[InputInfo, ...]
+    loss: str
+    measures: tuple[str, ...]
+    classes: list[Any] | None
+    regime: str | None
+    curvature: str | None
+    l2: float | dict[str, float] | None  # one number, unless the penalised parameters differ in it
+    penalised: tuple[str, ...]
+    damping: float | None
+    distance: float | None
+    device: str
+    index: str
+    index_bytes: int
+    notes: tuple[str, ...]
+
+    @classmethod
+    def from_message(cls, info: pb.ModelInfo) -> Self:
+        ready, l2 = info.state == pb.STATE_READY, dict(sorted(info.penalty.l2.items()))
+        return cls(
+            name=info.name,
+            version=info.version,
+            state=enum_name(pb.State, info.state),
+            rows=info.rows,
+            parameters=info.parameters,
+            inputs=tuple(
+                InputInfo(
+                    spec.name,
+                    tuple(None if size == -1 else size for size in spec.shape),
+                    tensors.dtype_name(spec.dtype),
+                    tuple(spec.columns),
+                )
+                for spec in info.inputs
+            ),
+            loss=info.loss,
+            measures=tuple(info.measures),
+            classes=tensors.decode(info.classes).tolist() if info.HasField("classes") else None,
+            regime=enum_name(data_pb2.Regime, info.regime) if ready else None,
+            curvature=enum_name(pb.Curvature, info.curvature) if ready else None,
+            l2=(l2 if len(set(l2.values())) > 1 else max(l2.values(), default=0.0)) if ready else None,
+            penalised=tuple(l2),
+            damping=info.damping if ready else None,
+            distance=info.distance if info.HasField("distance") else None,
+            device=info.device,
+            index=info.index,
+            index_bytes=info.index_bytes,
+            notes=tuple(info.notes),
+        )

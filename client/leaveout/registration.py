@@ -1,0 +1,159 @@
+"""Turns the arguments of `register` into a ModelSpec and its blobs."""
+
+import functools
+import hashlib
+import numbers
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from leaveout import tensors
+from leaveout.errors import InvalidArgument, listing
+from leaveout.export.exported import Exported, matching
+from leaveout.rows import Rows, as_array, read_rows
+from leaveout.v1 import model_service_pb2 as pb
+
+_ROW_BLOB_BYTES = 8 * 2**20
+_WEIGHT_BLOB_BYTES = 64 * 2**20
+_CURVATURES = {"auto": pb.CURVATURE_UNSPECIFIED, "exact": pb.CURVATURE_EXACT, "ekfac": pb.CURVATURE_EKFAC}
+
+Penalty = float | Mapping[str, float] | None
+
+
+@dataclass(frozen=True)
+class Blob:
+    """Its bytes are made again when they are sent, so that only one blob is in memory at a time."""
+
+    size: int
+    read: Callable[[], bytes]
+
+
+@dataclass(frozen=True)
+class Registration:
+    spec: pb.ModelSpec
+    blobs: dict[str, Blob]
+    is_estimator: bool
+
+    def add(self, read: Callable[[], bytes]) -> str:
+        data = read()
+        digest = hashlib.sha256(data).hexdigest()
+        self.blobs[digest] = Blob(len(data), read)
+        return digest
+
+
+def _is_instance(model: Any, module: str, name: str) -> bool:
+    """A library that has not been imported cannot have made the model."""
+    return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
+
+
+def _number(value: Any, what: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise InvalidArgument(f"{what} must be a number, not {value!r}")
+    return float(value)
+
+
+def _per_row(value: Any, count: int, what: str) -> np.ndarray:
+    array = as_array(value, what)
+    if array.shape != (count,):
+        raise InvalidArgument(f"{what} must have one entry for each of the {count} rows, not shape {list(array.shape)}")
+    return array
+
+
+def prepare(
+    model: Any,
+    train: Any,
+    *,
+    loss: str | Callable[..., Any] | None = None,
+    l2: Penalty = None,
+    weights: Any = None,
+    ids: Any = None,
+    parameters: str | Iterable[str] | None = None,
+    measures: Mapping[str, Callable[..., Any]] | None = None,
+    curvature: str = "auto",
+    damping: float | None = None,
+) -> Registration:
+    if curvature not in _CURVATURES:
+        raise InvalidArgument(f"{curvature!r} is not a curvature; use one of {listing(_CURVATURES)}")
+    is_estimator = _is_instance(model, "sklearn.base", "BaseEstimator")
+    if not is_estimator and not _is_instance(model, "torch.nn", "Module"):
+        raise InvalidArgument(
+            f"the model must be a torch module or a scikit-learn estimator, not {type(model).__name__}"
+        )
+    rows = read_rows(train, [str(name) for name in getattr(model, "feature_names_in_", ())])
+    if weights is not None:
+        weights = _per_row(weights, len(rows), "weights")
+        if weights.dtype.kind == "O":
+            raise InvalidArgument("weights must be numbers")
+        weights = weights.astype(np.float64)
+    ids = rows.index if ids is None else ids
+    ids = None if ids is None else _per_row(ids, len(rows), "ids")
+
+    if is_estimator:
+        from leaveout.export.estimator import export_estimator
+
+        if loss is not None or l2 is not None:
+            raise InvalidArgument("an estimator supplies its own loss and l2; leave them out")
+        exported = export_estimator(model, rows, weights, parameters, measures or {})
+    else:
+        from leaveout.export.module import export_module
+
+        exported = export_module(model, _with_numeric_targets(rows), weights, parameters, measures or {}, loss)
+
+    spec = exported.spec
+    spec.curvature = _CURVATURES[curvature]
+    if damping is not None:
+        spec.damping = _number(damping, "damping")
+    if l2 is not None:
+        spec.penalty.SetInParent()
+        for glob, value in l2.items() if isinstance(l2, Mapping) else [("*", l2)]:
+            spec.penalty.l2.update(dict.fromkeys(matching(glob, exported.aliases, "l2"), _number(value, "l2")))
+    registration = Registration(spec, {}, is_estimator)
+    spec.weights.extend(map(registration.add, _weight_blobs(exported)))
+    spec.rows.extend(map(registration.add, _row_blobs(_with_numeric_targets(exported.rows))))
+    if exported.row_weights is not None:
+        spec.row_weights = registration.add(tensors.encode(exported.row_weights).SerializeToString)
+    if ids is not None:
+        spec.ids = registration.add(tensors.encode(ids).SerializeToString)
+    return registration
+
+
+def _with_numeric_targets(rows: Rows) -> Rows:
+    if rows.targets is None or rows.targets.dtype.kind == "f":
+        return rows
+    if rows.targets.dtype.kind == "O":
+        raise InvalidArgument(f"the targets must be numbers, such as class numbers, not {rows.targets.flat[0]!r}")
+    return replace(rows, targets=rows.targets.astype(np.int64, copy=False))
+
+
+def _save(named: Mapping[str, Any]) -> bytes:
+    if all(isinstance(array, np.ndarray) for array in named.values()):
+        return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in named.items()})
+    import torch
+    from safetensors.torch import save
+
+    # Copies, because safetensors refuses tensors that share memory.
+    return save({name: torch.as_tensor(x).clone(memory_format=torch.contiguous_format) for name, x in named.items()})
+
+
+def _weight_blobs(exported: Exported) -> Iterator[Callable[[], bytes]]:
+    """Frozen weights get blobs of their own, which versions that differ in the rest can share."""
+    scored = set(exported.spec.parameters)
+    for names in (sorted(exported.weights.keys() - scored), sorted(scored)):
+        group: dict[str, Any] = {}
+        for name in names:
+            group[name] = exported.weights[name]
+            if name == names[-1] or sum(x.nbytes for x in group.values()) >= _WEIGHT_BLOB_BYTES:
+                yield functools.partial(_save, group)
+                group = {}
+
+
+def _row_blobs(rows: Rows) -> Iterator[Callable[[], bytes]]:
+    size = 2 ** max(0, (_ROW_BLOB_BYTES // max(1, rows.row_bytes)).bit_length() - 1)
+    for start in range(0, len(rows), size):
+        block = rows[start : start + size]
+        named = {f"inputs/{name}": array for name, array in block.inputs.items()}
+        yield functools.partial(_save, named if block.targets is None else {**named, "targets": block.targets})

@@ -1,0 +1,1 @@
+"""The questions: influence, leave-one-out and groups."""

@@ -1,0 +1,26 @@
+"""Everything that answering questions about one model version needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from leaveout_server.curvature.fit import Fit
+from leaveout_server.graph.measures import Measure
+from leaveout_server.graph.network import Network
+from leaveout_server.index.base import Index
+
+
+@dataclass(frozen=True)
+class Engine:
+    given: Network  # at the weights as registered
+    fit: Fit
+    index: Index
+    measures: Mapping[str, Measure]
+    classes: int  # 0 unless each row has one class
+    remembered: dict[str, Tensor] = field(default_factory=dict)  # small results that every caller shares
+
+    @property
+    def bytes(self) -> int:
+        held = [*self.fit.state().values(), self.fit.objective.l2]
+        return self.given.bytes + self.index.bytes + sum(tensor.nbytes for tensor in held)

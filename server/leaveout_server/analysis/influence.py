@@ -1,0 +1,86 @@
+"""Which training rows drove a measure."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leaveout_server.analysis.engine import Engine
+from leaveout_server.analysis.question import UNSEEN, Posed, Question
+from leaveout_server.index.base import Select, top_of
+from leaveout_server.index.live import scores_along
+
+NO_GRADIENT = "the measure has no finite gradient for this query"
+
+
+@dataclass(frozen=True)
+class Options:
+    top_k: int | None  # None asks for every score
+    select: Select
+    candidates: Tensor | None
+    refine: int
+
+
+@dataclass(frozen=True)
+class Solves:
+    residuals: list[float]
+    steps: list[int]
+    converged: list[bool]
+
+
+@dataclass(frozen=True)
+class Influences:
+    """The results for a batch of queries, on the host."""
+
+    values: list[float]
+    targets: np.ndarray | None
+    rows: np.ndarray | None
+    scores: np.ndarray
+    rescored: Sequence[int]
+    solves: Solves | None
+    undefined: dict[int, str]
+
+
+def to_host(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().numpy()
+
+
+def influence(engine: Engine, question: Question, options: Options) -> Iterator[Influences]:
+    fit, candidates = engine.fit, options.candidates
+    objective = fit.objective
+    count = len(objective.rows) if candidates is None else len(candidates)
+    top_k = None if options.top_k is None else min(options.top_k, count)
+
+    def work(posed: Posed) -> Influences:
+        top = solves = None
+        if options.refine:
+            solution = fit.refine(posed.gradients.flat()[:, 0], options.refine)
+            solves = Solves(solution.residuals.tolist(), solution.steps.tolist(), solution.converged.tolist())
+            scores = scores_along(objective, solution.vectors, candidates)
+            top = None if top_k is None else top_of(scores, top_k, options.select)
+        elif top_k is None:
+            scores = engine.index.scores(posed.gradients, candidates)
+        else:
+            top = engine.index.top(posed.gradients, candidates, top_k, options.select)
+
+        rows = None
+        if top is not None:
+            scores, rows = (
+                top.scores,
+                to_host(top.places if candidates is None else candidates[top.places.cpu()]),
+            )
+        found = to_host(scores).astype(np.float64)
+        undefined = dict.fromkeys(np.flatnonzero(~np.isfinite(found).all(1)).tolist(), NO_GRADIENT)
+        if fit.inverse.singular:
+            unseen = fit.inverse.unseen(posed.gradients.flat()[:, 0])
+            undefined |= dict.fromkeys(torch.nonzero(unseen)[:, 0].tolist(), UNSEEN)
+        if undefined:
+            found[list(undefined)] = np.nan
+        targets = None if posed.targets is None else to_host(posed.targets)
+        rescored = top.rescored if top else [count] * len(posed)
+        return Influences(posed.values.tolist(), targets, rows, found, rescored, solves, undefined)
+
+    vectors = 10 if options.refine else 2
+    return question.map(work, objective.theta.itemsize * (vectors * len(objective.theta) + 4 * count))

@@ -1,0 +1,169 @@
+"""A measure on some queries: its value now, its gradient, and its value under other weights."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from leaveout.errors import InvalidArgument, listing
+from leaveout_server.analysis.engine import Engine
+from leaveout_server.graph.measures import Margin, Measure, Output, predicted_classes
+from leaveout_server.graph.network import Network, as_gradients, backward
+from leaveout_server.graph.rows import Batch, Rows
+from leaveout_server.graph.terms import Gradients
+
+T = TypeVar("T")
+
+UNSEEN = (
+    "the measure depends on a direction of the parameters that the training rows leave free, such as the "
+    "split between duplicated columns or the shift of all logits; use the loss or the margin, or a penalty"
+)
+
+
+@dataclass(frozen=True)
+class ParameterElement:
+    name: str
+    index: int
+
+
+# A name, the position of an output, a parameter, or None for the default.
+MeasureChoice = str | int | ParameterElement | None
+
+
+@dataclass(frozen=True)
+class Posed:
+    """Some of a question's queries."""
+
+    values: Tensor  # at the weights as given
+    targets: Tensor | None  # one for each query, if the measure used any
+    gradients: Gradients  # where changes are taken
+    under: Callable[[Network], Tensor]
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+
+class Question:
+    name: str
+    count: int
+
+    def map(self, work: Callable[[Posed], T], query_bytes: int) -> Iterator[T]:
+        """Applies `work` to the queries in batches, allowing it `query_bytes` for each."""
+        raise NotImplementedError
+
+    def mean(self) -> "Question":
+        """One query: the mean of the measure over these."""
+        raise NotImplementedError
+
+
+def ask(engine: Engine, choice: MeasureChoice, queries: Rows | None) -> Question:
+    if isinstance(choice, ParameterElement):
+        return _about_parameter(engine, choice, len(queries) if queries else 1)
+    if queries is None:
+        raise InvalidArgument("queries are missing; only a parameter can be asked about without them")
+    return _AboutOutputs(engine, *_resolve(engine, choice, queries.first), queries)
+
+
+def _resolve(engine: Engine, choice: str | int | None, query: Batch) -> tuple[str, Measure]:
+    loss = engine.fit.objective.loss
+    if choice is None:
+        if query.targets is not None or not loss.needs_targets:
+            choice = "loss"
+        elif engine.classes:
+            choice = "margin"
+        elif (outputs := engine.given.footprint(query).output_shape.numel()) == 1:
+            choice = 0
+        else:
+            raise InvalidArgument(f"the model has {outputs} outputs; give targets, or choose one as the measure")
+    if isinstance(choice, int):
+        return f"output[{choice}]", Output(choice)
+    if choice == "margin" and not engine.classes:
+        raise InvalidArgument("the margin needs a classifier with one class for each row; use the loss or an output")
+    measures: dict[str, Measure] = {"loss": loss, "margin": Margin(engine.classes), **engine.measures}
+    if choice not in measures:
+        raise InvalidArgument(f"there is no measure {choice!r}; the model has {listing(measures)}")
+    return choice, measures[choice]
+
+
+class _AboutOutputs(Question):
+    def __init__(self, engine: Engine, name: str, measure: Measure, queries: Rows) -> None:
+        self.name, self._engine, self._measure, self._queries = name, engine, measure, queries
+        self.count = len(queries)
+
+    def _now(self, batch: Batch, outputs: Tensor) -> tuple[Batch, Tensor]:
+        """Checks a batch against its outputs at the given weights. Returns it with targets, and its values."""
+        if batch.targets is None and self._measure.needs_targets and self._engine.classes:
+            batch = batch.with_targets(predicted_classes(outputs))
+        self._measure.check(outputs, batch)
+        values = self._measure.values(outputs, batch)
+        batch.refuse(~values.isfinite(), f"its {self.name} is NaN or infinite")
+        return batch, values
+
+    def _pose(self, batch: Batch) -> Posed:
+        engine, measure = self._engine, self._measure
+        trace = engine.fit.objective.network.trace(batch)
+        batch, values = self._now(batch, engine.given.outputs(batch) if engine.fit.at_optimum else trace.outputs)
+        gradients = trace.gradients_of(lambda outputs: measure.values(outputs, batch))[1]
+        targets = batch.targets
+        single = measure.needs_targets and targets is not None and targets.numel() == len(batch)
+        return Posed(
+            values,
+            targets.reshape(-1) if targets is not None and single else None,
+            gradients,
+            lambda network: measure.values(network.outputs(batch), batch),
+        )
+
+    def map(self, work: Callable[[Posed], T], query_bytes: int) -> Iterator[T]:
+        row_bytes = self._engine.given.row_bytes(self._queries.first) + query_bytes
+        return self._queries.map(lambda batch: work(self._pose(batch)), row_bytes)
+
+    def mean(self) -> Question:
+        engine, queries = self._engine, self._queries
+        network = engine.fit.objective.network
+
+        def work(batch: Batch) -> list[Tensor]:
+            live = network.theta.detach().requires_grad_()
+            outputs = network.at(live).outputs(batch)
+            given = engine.given.outputs(batch) if engine.fit.at_optimum else outputs.detach()
+            batch, values = self._now(batch, given)
+            gradient = backward(self._measure.values(outputs, batch), [live], batch.weights)[0]
+            return [values @ batch.weights, gradient]
+
+        value, gradient = queries.sum(work, network.pass_bytes(queries.first))
+        return _Linearised(engine, self.name, value, gradient, 1)
+
+
+class _Linearised(Question):
+    """A measure known by its value and its gradient, asked `count` times."""
+
+    def __init__(self, engine: Engine, name: str, value: Tensor, gradient: Tensor, count: int) -> None:
+        self.name, self._engine, self._value, self._gradient, self.count = (
+            name,
+            engine,
+            value,
+            gradient,
+            count,
+        )
+
+    def map(self, work: Callable[[Posed], T], query_bytes: int) -> Iterator[T]:
+        gradients = as_gradients(self._engine.given.layout, self._gradient[None])
+        result = work(Posed(self._value[None], None, gradients, lambda at: (at.theta @ self._gradient)[None]))
+        return (result for _ in range(self.count))
+
+    def mean(self) -> Question:
+        return _Linearised(self._engine, self.name, self._value, self._gradient, 1)
+
+
+def _about_parameter(engine: Engine, element: ParameterElement, count: int) -> Question:
+    layout, theta = engine.given.layout, engine.given.theta
+    if element.name not in layout.shapes:
+        raise InvalidArgument(f"there is no scored parameter {element.name!r}; there are {listing(layout.shapes)}")
+    size = layout.shapes[element.name].numel()
+    if not 0 <= element.index < size:
+        raise InvalidArgument(f"{element.name!r} has elements 0 to {size - 1}, but not {element.index}")
+    live = theta.detach().requires_grad_()
+    value = layout.unflatten(live)[element.name].reshape(-1)[element.index]
+    gradient = backward(value, [live], torch.ones_like(value))[0]
+    return _Linearised(engine, f"{element.name}[{element.index}]", value.detach(), gradient, count)

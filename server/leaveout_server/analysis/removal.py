@@ -1,0 +1,81 @@
+"""The steps that the weights take when rows are removed: first order, Newton, and a refit."""
+
+from collections.abc import Callable
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from leaveout_server.analysis.engine import Engine
+from leaveout_server.curvature.fit import Fit
+from leaveout_server.curvature.minimise import Problems, minimise
+
+NO_MINIMUM = "the refit did not converge; without these rows the objective may have no minimum, so add a penalty"
+
+
+class Method(Enum):
+    AUTO = 0
+    FIRST_ORDER = 1
+    NEWTON = 2
+    REFIT = 3
+
+
+class Downdate:
+    """The inverse curvature of several problems, each with some rows' Gauss-Newton terms RᵀR taken out.
+
+    By the Woodbury identity it is H⁻¹ + Sᵀ (I − R H⁻¹ Rᵀ)⁻¹ S, with S = R H⁻¹.
+    """
+
+    def __init__(self, fit: Fit, roots: Tensor, solved: Tensor) -> None:
+        """Both are [problems, terms, parameters]."""
+        self._inverse = fit.inverse
+        shares, basis = torch.linalg.eigh(roots @ solved.mT)
+        self.leverage = shares.sum(1)
+        self.directions = basis.mT @ solved
+        # Directions that only the removed rows saw.
+        self.lost = (1 - shares).abs() <= min(1e-4, max(1e-10, 30 * fit.inverse.precision))
+        self._gains = torch.where(self.lost, -1, 1 / (1 - shares))
+
+    def correction(self, vectors: Tensor) -> Tensor:
+        """What the Newton step adds to H⁻¹ times each problem's vector."""
+        return _along(self.directions, self._gains, vectors)
+
+    def precondition(self, vectors: Tensor, which: Tensor) -> Tensor:
+        # Removing rows can leave a network's curvature indefinite, but a preconditioner must not be.
+        gains = torch.where(self.lost[which], -1, self._gains[which].abs())
+        return self._inverse.solve(vectors) + _along(self.directions[which], gains, vectors)
+
+
+def _along(directions: Tensor, gains: Tensor, vectors: Tensor) -> Tensor:
+    return ((torch.linalg.vecdot(directions, vectors[:, None]) * gains)[..., None] * directions).sum(1)
+
+
+def refit(
+    engine: Engine,
+    kept: Callable[[Tensor, Tensor], Tensor],
+    losses: Tensor,
+    gradients: Tensor,
+    precondition: Callable[[Tensor, Tensor], Tensor],
+    tolerance: float,
+) -> tuple[Tensor, Tensor]:
+    """Minimises the objective without each problem's rows. Returns the steps, and which converged.
+
+    `losses` and `gradients` are the removed rows' own, with w/n. `kept` takes the positions of some
+    problems and some row numbers, and says which rows each problem keeps.
+    """
+    fit, known = engine.fit, engine.remembered
+    objective, start = fit.objective, fit.objective.theta
+    if "slope" not in known:
+        known["value"], known["slope"] = objective.value_and_gradient(start[None])
+
+    def evaluate(thetas: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
+        # At an optimum the slope and the damping are zero, and this is the objective itself.
+        values, slopes = objective.value_and_gradient(thetas, lambda numbers: kept(which.cpu(), numbers))
+        moved = thetas - start
+        pull = fit.damping * moved
+        return values + torch.linalg.vecdot(pull / 2 - known["slope"], moved), slopes - known["slope"] + pull
+
+    tolerance = max(tolerance, 1e4 * torch.finfo(start.dtype).eps)
+    problems = Problems(evaluate, precondition)
+    minima, reached = minimise(problems, start, known["value"] - losses, -gradients, tolerance)
+    return minima - start, reached

@@ -1,0 +1,1 @@
+"""The training objective, its curvature and the solvers."""

@@ -1,0 +1,148 @@
+"""Eigenvalue-corrected Kronecker factors of the Gauss-Newton matrix, one block for each layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from leaveout_server.curvature.inverse import Inverse
+from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph.layout import Layer, Layout
+from leaveout_server.graph.rows import Batch, Shelf, Tensors, digest, shelved
+from leaveout_server.graph.terms import Basis, Gradients, Whole
+
+# A side wider than this keeps its own axes as its basis, so memory grows with the layer and not its square.
+WIDEST_SIDE = 4200
+_MOST_EXACT_OUTPUTS = 32
+_EXACT_PRODUCTS = 2e11
+_ENOUGH_SAMPLES = 4096
+
+
+def rotated_sides(layer: Layer) -> tuple[bool, bool]:
+    return 1 < layer.outputs <= WIDEST_SIDE and not layer.looked_up, 1 < layer.inputs <= WIDEST_SIDE
+
+
+def samples_per_row(objective: Objective) -> int | None:
+    """None where the exact Fisher, with one backward pass for each output, is affordable."""
+    rows, rank = len(objective.rows), objective.rank
+    samples = min(8, -(-_ENOUGH_SAMPLES // rows))
+    size = objective.network.footprint(objective.rows.first)
+    cheap = all(size.single) or rows * rank * size.products <= _EXACT_PRODUCTS
+    if rank == 1 or (cheap and rank <= _MOST_EXACT_OUTPUTS):
+        return None
+    return samples if rows * samples * size.products <= _EXACT_PRODUCTS else 1
+
+
+def describe(objective: Objective) -> list[str]:
+    samples = samples_per_row(objective)
+    fisher = "exact" if samples is None else f"estimated from {samples} seeded sample(s) for each row"
+    notes = [f"the Fisher matrix is {fisher}"]
+    for layer in objective.network.layout.layers:
+        for side, size in (("output", layer.outputs), ("input", layer.inputs)):
+            if size > WIDEST_SIDE:
+                notes.append(f"{layer.weight} is {size} wide, so its {side} factor is diagonal")
+    return notes
+
+
+@dataclass(frozen=True)
+class Bases:
+    """Each layer's output and input eigenvectors, largest eigenvalue first."""
+
+    sides: Sequence[tuple[Basis, Basis]]
+
+    @classmethod
+    def from_state(cls, state: Tensors, layout: Layout) -> "Bases":
+        return cls([(state.get(f"outputs/{n}"), state.get(f"inputs/{n}")) for n in range(len(layout.layers))])
+
+    def rotate(self, gradients: Gradients) -> Gradients:
+        return Gradients([term.rotated(*sides) for term, sides in zip(gradients.terms, self.sides, strict=True)])
+
+
+def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]:
+    """Two passes: the bases, then the mean loss's curvature along each pair of their vectors."""
+    layout, rows = objective.network.layout, objective.rows
+    samples = samples_per_row(objective)
+    row_bytes = objective.row_bytes(samples or objective.rank)
+    wanted = [rotated_sides(layer) for layer in layout.layers]
+    names = [
+        f"{side}/{number}"
+        for number, sides in enumerate(wanted)
+        for side, rotated in zip(("outputs", "inputs"), sides, strict=True)
+        if rotated
+    ]
+
+    def moments(batch: Batch) -> list[Tensor]:
+        return [
+            moment(batch.weights)
+            for term, sides in zip(objective.root_gradients(batch, samples).terms, wanted, strict=True)
+            for moment, rotated in zip((term.output_moment, term.input_moment), sides, strict=True)
+            if rotated
+        ]
+
+    def find_bases() -> Tensors:
+        factors = rows.sum(moments, row_bytes, stage="factors", saved=(shelf, "factor-sums")) if names else []
+        state = {}
+        for done, name in enumerate(names):
+            rows.pacer.pause("eigenvectors", done, len(names))
+            state[name] = _eigenvectors(factors.pop(0))
+        return state
+
+    state = shelved(shelf, "bases", find_bases)
+    bases = Bases.from_state(state, layout)
+
+    def squares(batch: Batch) -> list[Tensor]:
+        terms = objective.root_gradients(batch, samples).terms
+        return [term.rotated(*sides).squares(batch.weights) for term, sides in zip(terms, bases.sides, strict=True)]
+
+    saved = (shelf, f"eigenvalue-sums:{digest(state)}")
+    return state, layout.join(rows.sum(squares, row_bytes, stage="eigenvalues", saved=saved))
+
+
+def _eigenvectors(factor: Tensor) -> Tensor:
+    # The shift changes no eigenvector, and keeps a factor of low rank out of denormal numbers.
+    factor = factor / factor.diagonal(dim1=1, dim2=2).amax(1).clamp_min(1e-30)[:, None, None]
+    factor.diagonal(dim1=1, dim2=2).add_(torch.finfo(factor.dtype).eps)
+    return torch.linalg.eigh(factor).eigenvectors.flip(2).contiguous()
+
+
+class KroneckerInverse(Inverse):
+    exact = False
+
+    def __init__(self, layout: Layout, state: Tensors) -> None:
+        self._layout, self._state = layout, state
+        self.bases = Bases.from_state(state, layout)
+        self.reciprocals = layout.matrices(state["reciprocals"])
+        self.eigenvalues = layout.matrices(state["eigenvalues"])
+
+    @classmethod
+    def damped(cls, layout: Layout, bases: Tensors, eigenvalues: Tensor, added: Tensor) -> "KroneckerInverse":
+        """`added` is the diagonal of penalty and damping, which within a layer differs only for its bias."""
+        reciprocals = []
+        sides = Bases.from_state(bases, layout).sides
+        for values, extra, (_, basis) in zip(layout.matrices(eigenvalues), layout.matrices(added), sides, strict=True):
+            total = values + (extra[:, :1] if basis is None else extra[:, :1] @ basis.square())
+            # With nothing added, a direction that the data never sees holds only rounding errors.
+            seen = (total > torch.finfo(total.dtype).eps ** 1.5 * total.max()) | (extra[:, :1].amin() > 0)
+            reciprocals.append(torch.where(seen, 1 / total, 0))
+        return cls(layout, {**bases, "eigenvalues": eigenvalues, "reciprocals": layout.join(reciprocals)})
+
+    def rotate(self, gradients: Gradients) -> Gradients:
+        return self.bases.rotate(gradients)
+
+    def solve_rotated(self, rotated: Gradients, layout: Layout) -> list[Tensor]:
+        return [term.whole()[:, 0] * scale for term, scale in zip(rotated.terms, self.reciprocals, strict=True)]
+
+    def solve_rows(self, gradients: Gradients, layout: Layout) -> Tensor:
+        solved = []
+        for term, scale, sides in zip(gradients.terms, self.reciprocals, self.bases.sides, strict=True):
+            back = [None if basis is None else basis.mT for basis in sides]
+            solved.append(Whole(term.rotated(*sides).whole() * scale).rotated(*back).value)
+        return layout.join(solved)
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        matrices = self._layout.matrices(vectors.reshape(-1, 1, vectors.shape[-1]))
+        return self.solve_rows(Gradients([Whole(x) for x in matrices]), self._layout).reshape(vectors.shape)
+
+    def state(self) -> Tensors:
+        return self._state

@@ -1,0 +1,135 @@
+"""The training objective R = Σ (w/n) loss + (l2/2)‖θ‖², and products with its curvature."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from leaveout_server.graph.losses import Loss
+from leaveout_server.graph.network import Network, backward
+from leaveout_server.graph.rows import Batch, Rows, seeded_signs
+from leaveout_server.graph.terms import Gradients
+
+
+def by_row(values: Tensor, like: Tensor) -> Tensor:
+    """One value for each row, shaped to multiply `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The objective around `network`'s weights. `l2` has one entry for each parameter."""
+
+    network: Network
+    loss: Loss
+    rows: Rows
+    l2: Tensor
+
+    @property
+    def theta(self) -> Tensor:
+        return self.network.theta
+
+    @property
+    def rank(self) -> int:
+        """The columns of one row's curvature root."""
+        return self.loss.rank(self.network.footprint(self.rows.first).output_shape)
+
+    def at(self, theta: Tensor) -> "Objective":
+        return replace(self, network=self.network.at(theta))
+
+    def row_bytes(self, cotangents: int = 1, extra: int = 0) -> int:
+        return self.network.row_bytes(self.rows.first, cotangents, extra)
+
+    def pass_bytes(self, copies: int = 1) -> int:
+        return self.network.pass_bytes(self.rows.first, copies)
+
+    def row_gradients(self, batch: Batch) -> Gradients:
+        """The gradient of (w/n) loss for each row."""
+        trace = self.network.trace(batch)
+        return trace.gradients_of(lambda outputs: self.loss.values(outputs, batch) * batch.weights)[1]
+
+    def root_gradients(self, batch: Batch, samples: int | None = None) -> Gradients:
+        """Gradients whose outer products sum to each row's unweighted Gauss-Newton matrix.
+
+        With `samples`, that many random ones, which do so on average.
+        """
+        trace = self.network.trace(batch)
+        if samples is None:
+            return trace.gradients(self.loss.roots(trace.outputs, batch))
+        signs = seeded_signs(batch.numbers, (self.loss.rank(trace.outputs.shape[1:]), samples), trace.outputs)
+        return trace.gradients(self.loss.root_product(trace.outputs, batch, signs.mT / samples**0.5))
+
+    def weighted_roots(self, batch: Batch) -> Gradients:
+        """As `root_gradients`, with each row's w/n included."""
+        trace = self.network.trace(batch)
+        roots = self.loss.roots(trace.outputs, batch)
+        return trace.gradients(roots * by_row(batch.weights.sqrt(), roots))
+
+    def loss_and_gradient(
+        self, thetas: Tensor, kept: Callable[[Tensor], Tensor] | None = None, numbers: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Σ (w/n) loss and its gradient at each of [r, parameters].
+
+        The sum is over the rows `numbers`, less those that `kept` (row numbers to [r, rows]) rules out.
+        """
+
+        def work(batch: Batch) -> tuple[Tensor, Tensor]:
+            live = thetas.detach().requires_grad_()
+            outputs = self.network.outputs_at(live, batch)
+            losses = torch.vmap(lambda each: self.loss.values(each, batch))(outputs)
+            if kept is not None:
+                losses = torch.where(kept(batch.numbers).to(losses.device), losses, 0)
+            totals = losses @ batch.weights
+            return totals.detach(), backward(totals, [live], torch.ones_like(totals))[0]
+
+        values, gradients = self.rows.sum(work, self.pass_bytes(len(thetas)), numbers)
+        return values, gradients
+
+    def value_and_gradient(
+        self, thetas: Tensor, kept: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As `loss_and_gradient`, with the penalty."""
+        values, gradients = self.loss_and_gradient(thetas, kept)
+        pull = self.l2 * thetas
+        return values + (pull * thetas).sum(1) / 2, gradients + pull
+
+    def gauss_newton_product(self, directions: Tensor, numbers: Tensor | None = None) -> Tensor:
+        """The mean loss's Gauss-Newton matrix, without the penalty, times each of [q, parameters]."""
+
+        def product(batch: Batch, live: Tensor, outputs: Tensor) -> Callable[[Tensor], Tensor]:
+            # Backward of backward gives the forward product for every operator, and leaves forward mode,
+            # whose state is shared by the whole process, alone.
+            probe = torch.zeros_like(outputs, requires_grad=True)
+            pulled = backward(outputs, [live], probe, again=True)[0]
+            curvature, weights = self.loss.curvature(outputs, batch), by_row(batch.weights, outputs)
+
+            def multiply(direction: Tensor) -> Tensor:
+                change = backward(pulled, [probe], direction, retain=True)[0]
+                return backward(outputs, [live], curvature(change) * weights, retain=True)[0]
+
+            return multiply
+
+        return self._product(product, directions, numbers)
+
+    def hessian_product(self, directions: Tensor) -> Tensor:
+        """The mean loss's Hessian, without the penalty, times each of [q, parameters]."""
+
+        def product(batch: Batch, live: Tensor, outputs: Tensor) -> Callable[[Tensor], Tensor]:
+            gradient = backward(self.loss.values(outputs, batch), [live], batch.weights, again=True)[0]
+            return lambda direction: backward(gradient, [live], direction, retain=True)[0]
+
+        return self._product(product, directions, None)
+
+    def _product(
+        self,
+        product: Callable[[Batch, Tensor, Tensor], Callable[[Tensor], Tensor]],
+        directions: Tensor,
+        numbers: Tensor | None,
+    ) -> Tensor:
+        def work(batch: Batch) -> list[Tensor]:
+            live = self.theta.detach().requires_grad_()
+            multiply = product(batch, live, self.network.at(live).outputs(batch))
+            return [multiply(directions[0])[None] if len(directions) == 1 else torch.vmap(multiply)(directions)]
+
+        return self.rows.sum(work, self.pass_bytes(2 + len(directions)), numbers)[0]

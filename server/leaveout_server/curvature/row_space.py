@@ -1,0 +1,93 @@
+"""Exact curvature in row space, for a Gauss-Newton matrix RᵀR with fewer rows × outputs than parameters.
+
+With D the added diagonal, the Woodbury identity inverts the part where D > 0 through the kernel
+K = I + R D⁻¹ Rᵀ. The parameters with D = 0 go through their Schur complement, Rᵤᵀ K⁻¹ Rᵤ.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from leaveout_server.curvature.dense import DenseInverse, pseudo_inverse
+from leaveout_server.curvature.inverse import Inverse
+from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph.rows import Tensors
+
+_MOST_UNPENALISED = 8192
+
+
+class RowSpaceInverse(Inverse):
+    def __init__(self, roots: Tensor, added: Tensor, factor: Tensor, **schur: Tensor) -> None:
+        self._state = {"roots": roots, "added": added, "factor": factor, **schur}
+        self._roots, self._factor = roots, factor
+        self._free = (added == 0).nonzero()[:, 0]
+        self._free_roots = roots[:, self._free]
+        self._reciprocal = torch.where(added > 0, 1 / added, 0)
+        self._schur = DenseInverse(**schur) if schur else None
+        self.singular = self._schur is not None and self._schur.singular
+        self.precision = torch.finfo(roots.dtype).eps * float(factor.square().sum(1).max())
+        self.precision += self._schur.precision if self._schur else 0
+
+    def _through_kernel(self, vectors: Tensor) -> Tensor:
+        return torch.cholesky_solve(vectors.mT, self._factor).mT
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        flat = vectors.reshape(-1, vectors.shape[-1])
+        seen = (flat * self._reciprocal) @ self._roots.mT
+        solution = torch.zeros_like(flat)
+        if self._schur:
+            free = self._schur.solve(flat[:, self._free] - self._through_kernel(seen) @ self._free_roots)
+            solution[:, self._free] = free
+            seen = seen + free @ self._free_roots.mT
+        solution.addcmul_(flat - self._through_kernel(seen) @ self._roots, self._reciprocal)
+        return solution.reshape(vectors.shape)
+
+    def unseen(self, vectors: Tensor) -> Tensor:
+        return self._schur.unseen(vectors[:, self._free]) if self._schur else super().unseen(vectors)
+
+    def state(self) -> Tensors:
+        return self._state
+
+
+class RowSpace:
+    """The mean loss's Gauss-Newton matrix as its root, to which any diagonal can be added."""
+
+    def __init__(self, objective: Objective) -> None:
+        rank, size = objective.rank, len(objective.theta)
+        self._pacer = objective.rows.pacer
+        self._roots = objective.theta.new_empty(len(objective.rows) * rank, size)
+        filled = 0
+        for part in objective.rows.map(
+            lambda batch: objective.weighted_roots(batch).flat().flatten(0, 1),
+            objective.row_bytes(rank, 2 * rank * size),
+            stage="curvature",
+        ):
+            self._roots[filled : filled + len(part)] = part
+            filled += len(part)
+        self._roots = self._roots[:filled]
+
+    def diagonal(self) -> Tensor:
+        return torch.linalg.vector_norm(self._roots, dim=0).square()
+
+    def inverse(self, added: Tensor) -> Inverse | None:
+        free = added == 0
+        if free.sum() > _MOST_UNPENALISED:
+            return None
+        kernel = torch.diag(torch.ones_like(self._roots[:, 0]))
+        reciprocal = torch.where(free, 0, 1 / added)
+        for columns, weights in zip(self._roots.split(2048, 1), reciprocal.split(2048), strict=True):
+            self._pacer.pause()
+            kernel.addmm_(columns * weights, columns.mT)
+        factor, failure = torch.linalg.cholesky_ex(kernel)
+        if failure:
+            return None
+        if not free.any():
+            return RowSpaceInverse(self._roots, added, factor)
+        whitened = torch.linalg.solve_triangular(factor, self._roots[:, free], upper=False)
+        schur = pseudo_inverse(whitened.mT @ whitened, added[free])
+        return RowSpaceInverse(self._roots, added, factor, **schur.state()) if schur else None
+
+    def rough_solver(self, added: Tensor) -> Callable[[Tensor], Tensor] | None:
+        inverse = self.inverse(added)
+        return inverse.solve if inverse else None

@@ -1,0 +1,1 @@
+"""Running a registered graph: operators, losses, per-row gradients and passes over rows."""

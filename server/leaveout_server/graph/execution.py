@@ -1,0 +1,54 @@
+"""The state of one run of a graph, and the layers whose weights have a fast gradient route."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution slides: one entry for each spatial axis."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+class Execution:
+    """Subclasses watch or replace the layers; this one simply runs them."""
+
+    def __init__(self) -> None:
+        self.faults: list[Tensor] = []
+        self.fault_reasons: list[str] = []
+
+    def refuse(self, condition: Tensor, reason: str) -> None:
+        """Marks the row as bad without reading `condition`, which vmap forbids."""
+        self.faults.append(condition.any())
+        self.fault_reasons.append(reason)
+
+    def within(self, positions: Tensor, size: int, what: str, wraps: bool = False) -> Tensor:
+        """Positions that are safe to use: one bad index on a GPU would end every model's context."""
+        safe = positions.clamp(-size if wraps else 0, size - 1)
+        self.refuse(safe != positions, f"{what} is outside the range 0 to {size - 1}")
+        return safe
+
+    def saw(self, result: Tensor) -> None:
+        """Called with each node's result."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
+        if weight.ndim == 2:
+            return F.linear(x, weight.mT if transposed else weight, bias)
+        product = x @ weight
+        return product if bias is None else product + bias
+
+    def convolution(self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+        convolve = _CONVOLUTIONS[weight.ndim - 2]
+        return convolve(x, weight, bias, window.stride, window.padding, window.dilation, window.groups)
+
+    def embedding(self, weight: Tensor, ids: Tensor, padding_id: int) -> Tensor:
+        return torch.embedding(weight, ids, padding_id)

@@ -1,0 +1,138 @@
+"""The interpreter: checks a Graph message once, then runs it on one row at a time."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leaveout.errors import Error, InvalidArgument, first_line
+from leaveout.tensors import dtype_name
+from leaveout.v1 import graph_pb2
+from leaveout_server.graph.composites import COMPOSITES
+from leaveout_server.graph.execution import Execution
+from leaveout_server.graph.indexing import INDEXING
+from leaveout_server.graph.operators import library_operator
+from leaveout_server.graph.recurrent import CELLS, SEQUENCES
+from leaveout_server.graph.rows import is_out_of_memory
+
+_OWN_OPERATORS: dict[str, Callable[..., Any]] = {**COMPOSITES, **INDEXING, **SEQUENCES, **CELLS}
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A value known only during a run: a weight by its name, a node from 0 up, an input from -1 down."""
+
+    key: int | str
+
+
+@dataclass
+class Step:
+    operator: str
+    function: Callable[..., Any]
+    takes_run: bool
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    last_uses: list[int | str] = field(default_factory=list)
+
+    def slots(self) -> Iterator[Slot]:
+        return slots_in([self.arguments, list(self.keywords.values())])
+
+
+def slots_in(argument: Any) -> Iterator[Slot]:
+    if isinstance(argument, Slot):
+        yield argument
+    elif isinstance(argument, list):
+        for item in argument:
+            yield from slots_in(item)
+
+
+class Program:
+    """A graph bound to a device and to the one float type that it computes in."""
+
+    def __init__(
+        self,
+        graph: graph_pb2.Graph,
+        input_count: int,
+        weights: Collection[str],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.dtype, self.device = dtype, device
+        self._input_count, self._weights = input_count, weights
+        self.steps: list[Step] = []
+        for node in graph.nodes:
+            own = _OWN_OPERATORS.get(node.operator)
+            arguments = [self._parse(argument) for argument in node.arguments]
+            keywords = {name: self._parse(argument) for name, argument in node.keywords.items()}
+            function = own or library_operator(node.operator)
+            self.steps.append(Step(node.operator, function, own is not None, arguments, keywords))
+        self.output = self._parse(graph.output)
+        if not isinstance(self.output, Slot):
+            raise InvalidArgument("the graph's output must be a tensor")
+        last_user = {slot.key: step for step in self.steps for slot in step.slots()}
+        self.used = {*last_user, self.output.key}
+        for key, step in last_user.items():
+            if key != self.output.key:
+                step.last_uses.append(key)
+
+    def _parse(self, argument: graph_pb2.Argument) -> Any:
+        match argument.WhichOneof("kind"):
+            case None:
+                return None
+            case "node" if argument.node < len(self.steps):
+                return Slot(argument.node)
+            case "input" if argument.input < self._input_count:
+                return Slot(-1 - argument.input)
+            case "weight" if argument.weight in self._weights:
+                return Slot(argument.weight)
+            case "integer" | "number" | "flag" | "text" as kind:
+                return getattr(argument, kind)
+            case "list":
+                return [self._parse(item) for item in argument.list.items]
+            case "dtype" if isinstance(dtype := getattr(torch, dtype_name(argument.dtype), None), torch.dtype):
+                return self.dtype if dtype.is_floating_point else dtype
+            case "symbol" if argument.symbol == "device":
+                return self.device
+            case "symbol" if argument.symbol in ("strided", "contiguous_format", "preserve_format"):
+                return getattr(torch, argument.symbol)
+        raise InvalidArgument(
+            f"node {len(self.steps)} of the graph refers to something that does not exist: "
+            + str(argument).strip()[:200]
+        )
+
+    def run(self, run: Execution, weights: Mapping[str, Tensor], inputs: Sequence[Tensor | None]) -> Tensor:
+        values: dict[int | str, Any] = {-1 - number: x for number, x in enumerate(inputs)}
+        values.update(weights.items())
+        for number, step in enumerate(self.steps):
+            arguments = _fill(step.arguments, values)
+            keywords = {name: _fill(argument, values) for name, argument in step.keywords.items()}
+            try:
+                result = step.function(*([run, *arguments] if step.takes_run else arguments), **keywords)
+            except Exception as error:
+                if isinstance(error, Error) or is_out_of_memory(error):
+                    raise
+                raise InvalidArgument(
+                    f"the graph fails at {step.operator}: {first_line(error)}. "
+                    "Check that the rows have the shapes and types that the model takes"
+                ) from error
+            if isinstance(result, Tensor):
+                if result.dtype != self.dtype and result.is_floating_point():
+                    result = result.to(self.dtype)
+                run.saw(result)
+            values[number] = result
+            for key in step.last_uses:
+                del values[key]
+        output = values[self.output.key]
+        if not isinstance(output, Tensor):
+            raise InvalidArgument("the graph's output must be a tensor")
+        return output
+
+
+def _fill(argument: Any, values: Mapping[int | str, Any]) -> Any:
+    if type(argument) is Slot:
+        return values[argument.key]
+    if type(argument) is list:
+        return [_fill(item, values) for item in argument]
+    return argument

@@ -1,0 +1,191 @@
+"""Passes over rows. Each maps over fixed blocks and then sums or merges, pausing between batches."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol, TypeVar
+
+import torch
+import xxhash
+from torch import Tensor
+
+from leaveout.errors import InvalidArgument, ResourceExhausted
+
+BLOCK_ROWS = 2048
+_SAVE_EVERY_SECONDS = 30.0
+
+Tensors = dict[str, Tensor]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows on the device. `numbers` stays on the host; `weights` is each row's w/n."""
+
+    inputs: Sequence[Tensor]
+    targets: Tensor | None
+    weights: Tensor
+    numbers: Tensor
+    noun: str
+
+    def __len__(self) -> int:
+        return self.numbers.shape[0]
+
+    def with_targets(self, targets: Tensor | None) -> "Batch":
+        return replace(self, targets=targets)
+
+    def refuse(self, bad: Tensor, reason: str) -> None:
+        """Raises an error that names the first row for which `bad` holds anywhere."""
+        if bad.any():
+            place = int(bad.reshape(len(self), -1).any(1).int().argmax())
+            raise InvalidArgument(f"{self.noun} {int(self.numbers[place])}: {reason}")
+
+
+class RowSource(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, numbers: Tensor) -> Batch: ...
+
+
+class Pacer(Protocol):
+    def pause(self, stage: str = "", done: int = 0, total: int = 0) -> None:
+        """Reports progress and lets other work run. Raises if this work is no longer wanted."""
+
+
+class Shelf(Protocol):
+    """Keeps results that could be computed again. It may forget any of them."""
+
+    def get(self, name: str) -> Tensors | None: ...
+
+    def put(self, name: str, tensors: Tensors) -> None: ...
+
+    def drop(self, name: str) -> None: ...
+
+
+Work = Callable[[Batch], Sequence[Tensor]]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+class Rows:
+    """Runs passes over a source of rows within `working_bytes` of memory."""
+
+    def __init__(self, source: RowSource, pacer: Pacer, working_bytes: int, largest_batch: int = BLOCK_ROWS) -> None:
+        self.source, self.pacer = source, pacer
+        self.working_bytes, self.largest_batch = working_bytes, largest_batch
+
+    def over(self, source: RowSource) -> "Rows":
+        return Rows(source, self.pacer, self.working_bytes, self.largest_batch)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @property
+    def uniform(self) -> bool:
+        """Whether every row takes the same shapes through the graph."""
+        return self.largest_batch > 1
+
+    def numbers(self) -> Tensor:
+        return torch.arange(len(self), device="cpu")
+
+    @cached_property
+    def first(self) -> Batch:
+        return self.source.take(torch.zeros(1, dtype=torch.int64, device="cpu"))
+
+    def fitting(self, item_bytes: int) -> int:
+        """How many items of that size to work on at once."""
+        return max(1, min(BLOCK_ROWS, self.working_bytes // max(1, item_bytes)))
+
+    def map(
+        self, work: Callable[[Batch], T], row_bytes: int, numbers: Tensor | None = None, stage: str = ""
+    ) -> Iterator[T]:
+        """Yields the results of `work` for one batch after another, in the order of `numbers`."""
+        numbers = self.numbers() if numbers is None else numbers
+        count = numbers.shape[0]
+        size, start = min(self.largest_batch, self.fitting(row_bytes)), 0
+        while start < count:
+            stop = min(start + size, count, (start // BLOCK_ROWS + 1) * BLOCK_ROWS)
+            self.pacer.pause(stage, int(numbers[start]) if stage else 0, len(self))
+            try:
+                result = work(self.source.take(numbers[start:stop]))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if stop - start == 1:
+                    raise ResourceExhausted("the device's free memory cannot hold even one row's work") from None
+                size = (stop - start) // 2
+                continue
+            yield result
+            del result
+            start = stop
+
+    def collect(self, work: Work, row_bytes: int, numbers: Tensor | None = None, stage: str = "") -> list[Tensor]:
+        """Joins results whose first axis counts the rows."""
+        columns = zip(*self.map(work, row_bytes, numbers, stage), strict=True)
+        return [column[0] if len(column) == 1 else torch.cat(column) for column in columns]
+
+    def sum(
+        self,
+        work: Work,
+        row_bytes: int,
+        numbers: Tensor | None = None,
+        stage: str = "",
+        saved: tuple[Shelf, str] | None = None,
+    ) -> list[Tensor]:
+        """Adds results up. With `saved`, a long pass shelves its totals so that it can be resumed."""
+        numbers = self.numbers() if numbers is None else numbers
+        totals: list[Tensor] = []
+        done, last_save = 0, time.monotonic()
+        if saved and (state := saved[0].get(saved[1])):
+            done = int(state.pop("done"))
+            totals = [state[str(place)] for place in range(len(state))]
+        for block in numbers[done:].split(BLOCK_ROWS):
+            for parts in self.map(work, row_bytes, block, stage):
+                if totals:
+                    torch._foreach_add_(totals, list(parts))
+                else:
+                    totals = [part.clone(memory_format=torch.contiguous_format) for part in parts]
+                del parts
+            done += len(block)
+            if saved and done < len(numbers) and time.monotonic() - last_save >= _SAVE_EVERY_SECONDS:
+                state = {str(place): total for place, total in enumerate(totals)}
+                saved[0].put(saved[1], {**state, "done": torch.tensor(done, device="cpu")})
+                last_save = time.monotonic()
+        if saved:
+            saved[0].drop(saved[1])
+        return totals
+
+
+def seeded_signs(numbers: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
+    """Random ±1 of `shape` for each row. They depend on its number alone, not on its batch or device."""
+    places = torch.arange(torch.Size(shape).numel(), device=like.device)
+    mixed = (numbers.to(like.device)[:, None] + 1) * 0x2545F4914F6CDD1D + places * 0x5851F42D4C957F2D
+    for multiplier in (0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35):
+        mixed = (mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) * multiplier
+    return ((mixed >> 63) * 2 + 1).to(like.dtype).reshape(len(numbers), *shape)
+
+
+def seeded_normal(*shape: int, like: Tensor) -> Tensor:
+    """The same standard normal numbers every time, without touching the process's generator."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(shape, generator=generator, device="cpu").to(like)
+
+
+def shelved(shelf: Shelf, name: str, compute: Callable[[], Tensors]) -> Tensors:
+    tensors = shelf.get(name)
+    if tensors is None:
+        tensors = compute()
+        shelf.put(name, tensors)
+    return tensors
+
+
+def digest(tensors: Tensors) -> str:
+    """Eigenvectors differ from run to run, so whatever is computed from them is shelved under this."""
+    hasher = xxhash.xxh3_128()
+    for name in sorted(tensors):
+        hasher.update(name.encode())
+        hasher.update(tensors[name].cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

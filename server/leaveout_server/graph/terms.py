@@ -1,0 +1,256 @@
+"""One layer's per-row gradients, in whichever form is cheapest to hold.
+
+Axes: b rows, c cotangents (several gradients of each row), g groups, t positions, o outputs, i inputs,
+q directions. A basis is [g, size, size] with eigenvectors as columns; None is the identity.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Basis = Tensor | None
+
+
+class Term:
+    """The defaults go through the whole gradient; subclasses do better where they can."""
+
+    def whole(self) -> Tensor:
+        """[b, c, g, o, i]"""
+        raise NotImplementedError
+
+    def rotated(self, output_basis: Basis, input_basis: Basis) -> "Term":
+        raise NotImplementedError
+
+    def output_moment(self, weights: Tensor) -> Tensor:
+        """The weighted Kronecker factor of the output side, up to scale: [g, o, o]."""
+        return _moment(self.whole().mT, weights)
+
+    def input_moment(self, weights: Tensor) -> Tensor:
+        return _moment(self.whole(), weights)
+
+    def squares(self, weights: Tensor) -> Tensor:
+        """The sum over rows and cotangents of the weighted squared gradient: [g, o, i]."""
+        whole = self.whole()
+        each = weights.repeat_interleave(whole.shape[1])
+        return (each @ whole.square().reshape(len(each), -1)).reshape(whole.shape[2:])
+
+    def dot(self, directions: Tensor) -> Tensor:
+        """Products with [q, g, o, i]: [b, c, q]."""
+        return self.whole().flatten(2) @ directions.flatten(1).mT
+
+    def norms(self, scale: Tensor) -> Tensor:
+        """The sum of `scale` [g, o, i] times the squared gradient: [b, c]."""
+        return self.whole().square().flatten(2) @ scale.flatten()
+
+    def times(self, matrix: Tensor) -> Tensor:
+        """The flattened gradient times [g·o·i, e]: [b, c, e]."""
+        return self.whole().flatten(2) @ matrix
+
+    def transposed_times(self, other: Tensor) -> Tensor:
+        """The sum over rows and cotangents of the flattened gradient times [b, c, e]: [g·o·i, e]."""
+        return self.whole().flatten(2).flatten(0, 1).mT @ other.flatten(0, 1)
+
+    def select(self, cotangents: slice) -> "Term":
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Whole(Term):
+    value: Tensor
+
+    def whole(self) -> Tensor:
+        return self.value
+
+    def rotated(self, output_basis: Basis, input_basis: Basis) -> "Whole":
+        return Whole(_turn(_turn(self.value, input_basis).mT, output_basis).mT)
+
+    def select(self, cotangents: slice) -> "Whole":
+        return Whole(self.value[:, cotangents])
+
+
+@dataclass(frozen=True)
+class Outer(Term):
+    """The sum over positions of `deltas` [b, c, g, t, o] times `inputs` [b, 1, g, t, i]."""
+
+    deltas: Tensor
+    inputs: Tensor
+
+    @property
+    def single(self) -> bool:
+        """Whether each row's gradient is one outer product."""
+        return self.deltas.shape[2] == self.deltas.shape[3] == 1
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """For a single product: [b, c, o] and [b, i]."""
+        return self.deltas.flatten(2), self.inputs.flatten(1)
+
+    def whole(self) -> Tensor:
+        if self.deltas.shape[3] == 1:
+            return self.deltas.mT * self.inputs
+        if self.deltas.shape[1] == 1:
+            return self.deltas.mT @ self.inputs
+        return torch.einsum("bcgto,bgti->bcgoi", self.deltas, self.inputs[:, 0])
+
+    def rotated(self, output_basis: Basis, input_basis: Basis) -> Term:
+        cotangents, _, positions, outputs = self.deltas.shape[1:]
+        inputs = self.inputs.shape[-1]
+        by_factors = positions * (cotangents * outputs**2 + inputs**2)
+        if positions > 1 and cotangents * outputs * inputs * (outputs + inputs) < by_factors:
+            return Whole(self.whole()).rotated(output_basis, input_basis)
+        return Outer(_turn(self.deltas, output_basis), _turn(self.inputs, input_basis))
+
+    def output_moment(self, weights: Tensor) -> Tensor:
+        return _moment(self.deltas, weights)
+
+    def input_moment(self, weights: Tensor) -> Tensor:
+        # Padding has inputs but no gradient, and must not shape the basis.
+        if self.deltas.shape[3] == 1:
+            return _moment(self.inputs, weights)
+        return _moment(self.inputs * self.deltas.ne(0).any(-1, keepdim=True).any(1, keepdim=True), weights)
+
+    def squares(self, weights: Tensor) -> Tensor:
+        if not self.single:
+            return super().squares(weights)
+        deltas, inputs = self.factors()
+        return ((deltas.square().sum(1) * weights[:, None]).mT @ inputs.square())[None]
+
+    def dot(self, directions: Tensor) -> Tensor:
+        cotangents, positions, count = self.deltas.shape[1], self.deltas.shape[3], len(directions)
+        if self.single:
+            deltas, inputs = self.factors()
+            moved = (inputs @ directions.flatten(0, 2).mT).unflatten(1, (count, -1))
+            return (moved * deltas).sum(2)[:, None] if cotangents == 1 else deltas @ moved.mT
+        if positions * count >= cotangents * (positions + count):
+            return super().dot(directions)
+        moved = torch.einsum("bgti,qgoi->bqgto", self.inputs[:, 0], directions)
+        return self.deltas.flatten(2) @ moved.flatten(2).mT
+
+    def norms(self, scale: Tensor) -> Tensor:
+        if not self.single:
+            return super().norms(scale)
+        deltas, inputs = self.factors()
+        return (deltas.square() * (inputs.square() @ scale[0].mT)[:, None]).sum(2)
+
+    def times(self, matrix: Tensor) -> Tensor:
+        if not self.single:
+            return super().times(matrix)
+        deltas, inputs = self.factors()
+        result = deltas.new_zeros(*deltas.shape[:2], matrix.shape[1])
+        for output, rows in enumerate(matrix.unflatten(0, (deltas.shape[2], -1))):
+            result.addcmul_(deltas[:, :, output, None], (inputs @ rows)[:, None])
+        return result
+
+    def transposed_times(self, other: Tensor) -> Tensor:
+        if not self.single:
+            return super().transposed_times(other)
+        deltas, inputs = self.factors()
+        return torch.cat([inputs.mT @ (delta[:, None] @ other)[:, 0] for delta in deltas.unbind(2)])
+
+    def select(self, cotangents: slice) -> "Outer":
+        return Outer(self.deltas[:, cotangents], self.inputs)
+
+
+@dataclass(frozen=True)
+class Lookup(Term):
+    """An embedding table's gradient: `deltas` [b, c, 1, t, i] added to the entries `ids` [b, t].
+
+    Its output side is never rotated.
+    """
+
+    ids: Tensor
+    deltas: Tensor
+    entries: int
+
+    def whole(self) -> Tensor:
+        return self.added_to(self.deltas.new_zeros(*self.deltas.shape[:3], self.entries, self.deltas.shape[4]))
+
+    def added_to(self, whole: Tensor) -> Tensor:
+        return whole.scatter_add_(3, self.ids[:, None, None, :, None].expand_as(self.deltas), self.deltas)
+
+    def rotated(self, output_basis: Basis, input_basis: Basis) -> "Lookup":
+        return Lookup(self.ids, _turn(self.deltas, input_basis), self.entries)
+
+    def input_moment(self, weights: Tensor) -> Tensor:
+        return _moment(self.deltas, weights)
+
+    def _shared_squares(self) -> Tensor:
+        """[b, c, t, i]: the squared gradient of each entry, shared out among the positions that use it."""
+        deltas = self.deltas[:, :, 0]
+        same = (self.ids[:, :, None] == self.ids[:, None, :]).to(deltas.dtype)
+        return (same[:, None] @ deltas) * deltas
+
+    def squares(self, weights: Tensor) -> Tensor:
+        shares = (self._shared_squares().sum(1) * weights[:, None, None]).flatten(0, 1)
+        table = shares.new_zeros(self.entries, shares.shape[1])
+        return table.index_add_(0, self.ids.flatten(), shares).clamp_min_(0)[None]
+
+    def dot(self, directions: Tensor) -> Tensor:
+        return torch.einsum("bcti,qbti->bcq", self.deltas[:, :, 0], directions[:, 0][:, self.ids])
+
+    def norms(self, scale: Tensor) -> Tensor:
+        return (self._shared_squares() * scale[0][self.ids][:, None]).sum((2, 3))
+
+    def select(self, cotangents: slice) -> "Lookup":
+        return Lookup(self.ids, self.deltas[:, cotangents], self.entries)
+
+
+@dataclass(frozen=True)
+class Tied(Term):
+    """A table that is both looked up and multiplied by."""
+
+    product: Outer
+    lookup: Lookup
+
+    def whole(self) -> Tensor:
+        return self.lookup.added_to(self.product.whole())
+
+    def rotated(self, output_basis: Basis, input_basis: Basis) -> "Tied":
+        product = Outer(self.product.deltas, _turn(self.product.inputs, input_basis))
+        return Tied(product, self.lookup.rotated(None, input_basis))
+
+    def input_moment(self, weights: Tensor) -> Tensor:
+        sizes = self.product.deltas.square().sum((1, 4), keepdim=True).sqrt()
+        return _moment(self.product.inputs * sizes, weights) + self.lookup.input_moment(weights)
+
+    def dot(self, directions: Tensor) -> Tensor:
+        return self.product.dot(directions) + self.lookup.dot(directions)
+
+    def select(self, cotangents: slice) -> "Tied":
+        return Tied(self.product.select(cotangents), self.lookup.select(cotangents))
+
+
+def _turn(x: Tensor, basis: Basis) -> Tensor:
+    """The last axis of [b, c, g, t, size] in the given basis."""
+    if basis is None:
+        return x
+    return x @ basis[0] if len(basis) == 1 else torch.einsum("bcgtj,gjk->bcgtk", x, basis)
+
+
+def _moment(x: Tensor, weights: Tensor) -> Tensor:
+    scaled = (x * weights.sqrt()[:, None, None, None, None]).movedim(2, 0).flatten(1, 3)
+    return scaled.mT @ scaled
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Per-row gradients of every layer, in the layout's order."""
+
+    terms: Sequence[Term]
+
+    def flat(self) -> Tensor:
+        """[b, c, parameters]"""
+        pieces = [term.whole().flatten(2) for term in self.terms]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2)
+
+    def dot(self, directions: Sequence[Tensor]) -> Tensor:
+        """Products with each layer's [q, g, o, i], summed over the layers: [b, c, q]."""
+        return total([term.dot(part) for term, part in zip(self.terms, directions, strict=True)])
+
+    def select(self, cotangents: slice) -> "Gradients":
+        return Gradients([term.select(cotangents) for term in self.terms])
+
+
+def total(parts: Sequence[Tensor]) -> Tensor:
+    return sum(parts[1:], parts[0])

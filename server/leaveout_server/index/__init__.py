@@ -1,0 +1,1 @@
+"""Training gradients: how they are held and scanned."""

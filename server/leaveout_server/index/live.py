@@ -1,0 +1,29 @@
+"""Scores from a pass over the rows with the model, for what no index holds."""
+
+from torch import Tensor
+
+from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph.terms import Gradients
+from leaveout_server.index.base import Index
+
+
+def scores_along(objective: Objective, directions: Tensor, candidates: Tensor | None) -> Tensor:
+    """The product of each row's gradient with each of [q, parameters]: [q, candidates]."""
+    matrices = objective.network.layout.matrices(directions)
+    size = objective.network.footprint(objective.rows.first)
+    # Where a gradient is not formed, the directions are applied to the layer's input instead.
+    copies = len(directions) if any(size.single) else min(2, len(directions))
+    row_bytes = objective.row_bytes(extra=copies * size.deltas)
+    (scores,) = objective.rows.collect(
+        lambda batch: [objective.row_gradients(batch).dot(matrices)[:, 0]], row_bytes, candidates
+    )
+    return scores.mT
+
+
+class NoIndex(Index):
+    kind = "none"
+
+    def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
+        objective = self.fit.objective
+        directions = self.fit.inverse.solve_rows(queries, objective.network.layout)[:, 0]
+        return scores_along(objective, directions, candidates)

@@ -1,0 +1,72 @@
+"""Checks the parts of a request, and turns them into the engine's terms."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from leaveout.errors import InvalidArgument
+from leaveout.v1 import influence_service_pb2 as pb
+from leaveout_server.analysis.influence import Options
+from leaveout_server.analysis.question import MeasureChoice, ParameterElement, Question, ask
+from leaveout_server.analysis.removal import Method
+from leaveout_server.index.base import Select
+from leaveout_server.runtime.build import Served
+
+_DEFAULT_TOP_K = 10
+_SELECTS = {
+    pb.SELECT_UNSPECIFIED: Select.MAGNITUDE,
+    pb.SELECT_MAGNITUDE: Select.MAGNITUDE,
+    pb.SELECT_POSITIVE: Select.POSITIVE,
+    pb.SELECT_NEGATIVE: Select.NEGATIVE,
+}
+
+
+def row_numbers(rows: pb.RowSet, served: Served) -> torch.Tensor:
+    numbers, count = np.array(rows.rows, dtype=np.int64), served.contents.count
+    if (outside := numbers[(numbers < 0) | (numbers >= count)]).size:
+        raise InvalidArgument(f"there is no training row {outside[0]}; the rows are 0 to {count - 1}")
+    distinct, counts = np.unique(numbers, return_counts=True)
+    if len(distinct) < len(numbers):
+        raise InvalidArgument(f"row {distinct[counts.argmax()]} is listed more than once; list each row once")
+    return torch.from_numpy(numbers)
+
+
+def some_rows(rows: pb.RowSet, served: Served) -> torch.Tensor:
+    if not rows.rows:
+        raise InvalidArgument("the list of rows is empty; name some, or leave it out for all rows")
+    return row_numbers(rows, served)
+
+
+def options(request: pb.ScoreInfluenceRequest, served: Served) -> Options:
+    top_k = request.top_k if request.HasField("top_k") else _DEFAULT_TOP_K
+    if top_k < 1:
+        raise InvalidArgument(f"top_k must be 1 or more, not {top_k}")
+    if request.refine < 0:
+        raise InvalidArgument(f"refine must be 0 or more, not {request.refine}")
+    if request.select not in _SELECTS:
+        raise InvalidArgument(f"{request.select} is not a value of Select")
+    candidates = some_rows(request.candidates, served) if request.HasField("candidates") else None
+    return Options(None if request.all_scores else top_k, _SELECTS[request.select], candidates, request.refine)
+
+
+def method(value: int) -> Method:
+    if value not in pb.Method.values():
+        raise InvalidArgument(f"{value} is not a value of Method")
+    return Method(value)
+
+
+def _measure(measure: pb.Measure) -> MeasureChoice:
+    kind = measure.WhichOneof("kind")
+    if kind == "parameter":
+        return ParameterElement(measure.parameter.name, measure.parameter.index)
+    return getattr(measure, kind) if kind else None
+
+
+def question(request: pb.ScoreInfluenceRequest | pb.Group, served: Served) -> Callable[[], Question]:
+    """Decodes the queries here, and returns the rest of the work for the compute thread."""
+    contents, choice = served.contents, _measure(request.measure)
+    if not request.HasField("queries"):
+        return lambda: ask(served.engine, choice, None)
+    block = contents.signature.queries(request.queries, contents.blocks[0].targets)
+    return lambda: ask(served.engine, choice, served.query_rows(block))

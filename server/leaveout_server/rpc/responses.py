@@ -1,0 +1,105 @@
+"""Turns the engine's results into messages of about 1 MiB."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from leaveout import tensors
+from leaveout.v1 import influence_service_pb2 as pb
+from leaveout.v1.data_pb2 import Tensor
+from leaveout_server.analysis.groups import GroupEffects
+from leaveout_server.analysis.influence import Influences
+from leaveout_server.analysis.leave_one_out import RowEffects
+from leaveout_server.runtime.build import Served
+
+_MESSAGE_BYTES = 2**20
+_REASON_BYTES = 256
+
+
+def _pieces(count: int, item_bytes: int) -> Iterator[slice]:
+    size = max(1, _MESSAGE_BYTES // item_bytes)
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+class Responses:
+    def __init__(self, served: Served, packed: bool) -> None:
+        self._served, self._packed = served, packed
+        self._ids, self._id_bytes = served.contents.ids, served.contents.longest_id
+
+    def provenance(self, measure: str) -> pb.Provenance:
+        return pb.Provenance(version=self._served.info.version, regime=self._served.info.regime, measure=measure)
+
+    def _ids_of(self, rows: np.ndarray) -> Tensor | None:
+        return None if self._ids is None else tensors.encode(self._ids[rows], self._packed)
+
+    def _labels(self, targets: np.ndarray) -> Tensor:
+        classes = self._served.contents.signature.classes
+        return tensors.encode(targets if classes is None else classes[targets.astype(np.int64)], packed=False)
+
+    def influences(self, found: Influences, first_query: int, measure: str) -> Iterator[pb.ScoreInfluenceResponse]:
+        entry_bytes = 8 if found.rows is None else 14 + self._id_bytes
+        message, size = pb.ScoreInfluenceResponse(provenance=self.provenance(measure)), 0
+        for query, scores in enumerate(found.scores):
+            for piece in _pieces(len(scores), entry_bytes):
+                part_bytes = len(scores[piece]) * entry_bytes + _REASON_BYTES
+                if size and size + part_bytes > _MESSAGE_BYTES:
+                    yield message
+                    message, size = pb.ScoreInfluenceResponse(provenance=self.provenance(measure)), 0
+                size += part_bytes
+                result = message.results.add(
+                    query=first_query + query,
+                    value=found.values[query],
+                    target=None if found.targets is None else self._labels(found.targets[query : query + 1]),
+                    undefined=found.undefined.get(query, ""),
+                    continues=piece.stop < len(scores),
+                    rescored=found.rescored[query],
+                )
+                if self._packed:
+                    result.packed_scores = scores[piece].tobytes()
+                else:
+                    result.scores.extend(scores[piece].tolist())
+                if found.rows is not None:
+                    result.rows.extend(found.rows[query, piece].tolist())
+                    if ids := self._ids_of(found.rows[query, piece]):
+                        result.ids.CopyFrom(ids)
+                if solves := found.solves:
+                    result.solve.CopyFrom(
+                        pb.Solve(
+                            residual=solves.residuals[query],
+                            steps=solves.steps[query],
+                            converged=solves.converged[query],
+                        )
+                    )
+        yield message
+
+    def row_effects(self, found: RowEffects) -> Iterator[pb.RowEffects]:
+        outputs = found.loo_outputs
+        row_bytes = 32 + self._id_bytes + (0 if outputs is None else 8 * math.prod(outputs.shape[1:]))
+        for piece in _pieces(len(found.rows), row_bytes + _REASON_BYTES * bool(found.undefined)):
+            rows = found.rows[piece].tolist()
+            yield pb.RowEffects(
+                rows=rows,
+                ids=self._ids_of(found.rows[piece]),
+                loss=found.losses[piece].tolist(),
+                loo_loss=found.loo_losses[piece].tolist(),
+                loo_output=None if outputs is None else tensors.encode(outputs[piece], self._packed),
+                leverage=found.leverages[piece].tolist(),
+                method=found.methods[piece].tolist(),
+                undefined={row: found.undefined[row] for row in found.undefined.keys() & rows},
+            )
+
+    def group_effect(self, found: GroupEffects, first_query: int, method: int) -> pb.GroupEffect:
+        return pb.GroupEffect(
+            method=pb.Method.Name(method),  # type: ignore[arg-type]
+            before=found.before.tolist(),
+            change=found.change.tolist(),
+            targets=None if found.targets is None else self._labels(found.targets),
+            undefined={first_query + query: reason for query, reason in found.undefined.items()},
+        )
+
+    def parameter_change(self, name: str, change: np.ndarray, reason: str) -> Iterator[pb.ParameterChange]:
+        flat = change.ravel()
+        for piece in _pieces(flat.size, 8):
+            part = tensors.encode(flat[piece], self._packed)
+            yield pb.ParameterChange(name=name, shape=change.shape, change=part, undefined=reason)

@@ -1,0 +1,1 @@
+"""Loaded models, builds, scheduling and device memory."""

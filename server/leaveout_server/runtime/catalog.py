@@ -1,0 +1,220 @@
+"""The registered models: which version a name means, which are being built, and which are on the device."""
+
+import copy
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+
+from leaveout.errors import (
+    DataLoss,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    Unavailable,
+    listing,
+)
+from leaveout.v1.data_pb2 import ModelRef
+from leaveout.v1.model_service_pb2 import ModelInfo
+from leaveout_server.runtime.build import Builder, Served
+from leaveout_server.runtime.compute import BUILD_PATIENCE_SECONDS, Job, compute_thread
+from leaveout_server.runtime.contents import Contents
+from leaveout_server.runtime.device import Device
+from leaveout_server.runtime.metrics import Metrics
+from leaveout_server.runtime.shelf import CacheShelf, prefix_of
+from leaveout_server.storage.cache import Cache
+from leaveout_server.storage.store import Key, Store, Upload
+
+_POLL_SECONDS = 0.1
+_REMEMBERED_REFUSALS = 256
+
+Progress = tuple[str, int, int]
+log = logging.getLogger(__name__)
+
+
+class Catalog:
+    def __init__(self, store: Store, cache: Cache, device: Device, metrics: Metrics) -> None:
+        self.store, self._cache, self._device, self._metrics = store, cache, device, metrics
+        self._compute = compute_thread()
+        self._builder = Builder(device, self._compute, metrics, self._make_room)
+        self._helpers = ThreadPoolExecutor(4, "leaveout-io")
+        self._lock = threading.Lock()
+        self._loaded: OrderedDict[Key, tuple[Served, int]] = OrderedDict()  # least recently used first
+        self._loading: dict[Key, Job[Served]] = {}
+        self._refused: OrderedDict[Key, Error] = OrderedDict()
+        self._closed = False
+        self._hits, self._misses = (metrics.lookups.labels("device", result) for result in ("hit", "miss"))
+        metrics.loaded_models.set_function(lambda: len(self._loaded))
+        metrics.device_memory.labels("models").set_function(self._held_bytes)
+        metrics.device_memory.labels("budget").set(device.budget)
+
+    def register(self, name: str, upload: Upload) -> ModelInfo:
+        key = self.store.key_for(name, upload.spec)
+        info = self.store.ready_info(key)
+        if info is None:
+            contents = Contents(upload.spec, upload.blob)
+            contents.check()
+            info = contents.describe(key)
+        self.store.commit(key, upload)
+        with self._lock:
+            self._refused.pop(key, None)
+        self._load(key, BUILD_PATIENCE_SECONDS)
+        return info
+
+    def resume_builds(self) -> None:
+        """Takes up the builds that an earlier process did not finish."""
+        for key in self._keys():
+            if self.store.ready_info(key) is None:
+                self._load(key, BUILD_PATIENCE_SECONDS)
+
+    def resolve(self, ref: ModelRef, ready: bool = True) -> Key:
+        if ref.version:
+            return Key(ref.name, ref.version)
+        versions = self._versions(ref.name)
+        key = next((key for key in reversed(versions) if not ready or self.store.ready_info(key)), None)
+        if key is None:
+            raise FailedPrecondition(f"no version of {ref.name!r} is ready yet; wait for its build")
+        return key
+
+    def _versions(self, name: str) -> list[Key]:
+        versions = self.store.versions(name)
+        if not versions:
+            raise NotFound(f"there is no model {name!r}; register it, or use one of: {listing(self.store.names())}")
+        return versions
+
+    def _keys(self) -> list[Key]:
+        return [key for name in self.store.names() for key in self.store.versions(name)]
+
+    def _contents(self, key: Key) -> Contents:
+        try:
+            return Contents(self.store.spec(key), self.store.blob)
+        except (NotFound, FileNotFoundError):
+            if refusal := self._refused.get(key):
+                raise copy.copy(refusal) from None
+            self.store.spec(key)  # raises NotFound unless the version is there without its blobs
+            raise DataLoss(f"the store has lost a blob of {key.name!r}; register it again") from None
+
+    def info(self, key: Key) -> ModelInfo:
+        return self.store.ready_info(key) or self._contents(key).describe(key)
+
+    def infos(self) -> Iterator[ModelInfo]:
+        for key in self._keys():
+            with suppress(NotFound, InvalidArgument, ResourceExhausted):  # gone meanwhile
+                yield self.info(key)
+
+    def served(self, ref: ModelRef, wanted: Callable[[], bool]) -> Served:
+        """The version on the device. Waits for it to be loaded or built."""
+        key = self.resolve(ref)
+        with self._lock:
+            entry = self._loaded.get(key)
+            if entry and self.store.has(key):
+                self._loaded.move_to_end(key)
+                self._hits.inc()
+                return entry[0]
+            self._loaded.pop(key, None)  # another replica deleted it
+        ready = self.store.ready_info(key)
+        self._misses.inc()
+        job = self._load(key, 0.0 if ready else BUILD_PATIENCE_SECONDS)
+        while not wait([job.future], _POLL_SECONDS).done:
+            if not wanted():
+                raise Unavailable("the model is still loading")
+        return job.future.result()
+
+    def watch(self, key: Key) -> Iterator[Progress]:
+        """Yields a build's progress ten times a second, until the version is on the device."""
+        job = self._load(key, BUILD_PATIENCE_SECONDS)
+        while not wait([job.future], _POLL_SECONDS).done:
+            yield job.progress
+        job.future.result()
+
+    def _load(self, key: Key, patience: float) -> Job[Served]:
+        with self._lock:
+            if key not in self._loading:
+                job = self._compute.submit(lambda: self._build(key), lambda: True, patience)
+                self._loading[key] = job
+            return self._loading[key]
+
+    def _build(self, key: Key) -> Served:
+        """Runs on the compute thread."""
+        try:
+            with self._lock:
+                entry, job = self._loaded.get(key), self._loading[key]
+            job.wanted = lambda: self._still_wanted(key)
+            first = self.store.ready_info(key) is None
+            return entry[0] if entry and not first else self._build_anew(key, first)
+        finally:
+            with self._lock:
+                del self._loading[key]
+
+    def _still_wanted(self, key: Key) -> bool:
+        if self._closed:
+            raise Unavailable("the server is shutting down; the build will be resumed")
+        if not self.store.has(key):
+            raise self.store.not_found(key)
+        return True
+
+    def _build_anew(self, key: Key, first: bool) -> Served:
+        contents = self._compute.wait(self._helpers.submit(self._contents, key))
+        shelf = CacheShelf(self._cache, key, self._device.torch, self._helpers, self._metrics)
+        try:
+            served = self._builder.build(key, contents, shelf)
+            if shelf.computed:
+                self._metrics.builds.inc()
+                shelf.tidy()
+            if served.info != self.store.ready_info(key):
+                self._compute.wait(self._helpers.submit(self.store.mark_ready, key, served.info))
+        except Exception as error:
+            self._compute.wait(self._helpers.submit(self._clean_up, key, first, error))
+            raise
+        size = served.engine.bytes
+        self._make_room(size)
+        with self._lock:
+            self._loaded[key] = served, size
+        log.info("%s %s:%s", "built" if shelf.computed else "loaded", key.name, key.version)
+        return served
+
+    def _clean_up(self, key: Key, first: bool, error: Exception) -> None:
+        if not isinstance(error, NotFound | Unavailable):
+            self._metrics.failed_builds.inc()
+            log.warning("the build of %s:%s failed with %s", key.name, key.version, type(error).__name__)
+        # A version that has never answered and cannot be built is an upload that failed.
+        if first and isinstance(error, InvalidArgument | ResourceExhausted):
+            with self._lock:
+                self._refused[key] = copy.copy(error)  # without its traceback, which holds the model
+                while len(self._refused) > _REMEMBERED_REFUSALS:
+                    self._refused.popitem(last=False)
+            with suppress(NotFound):
+                self.store.delete([key])
+        if not self.store.has(key):
+            self._cache.drop(prefix_of(key))
+
+    def _held_bytes(self) -> int:
+        return sum(size for _, size in list(self._loaded.values()))
+
+    def _make_room(self, needed: int) -> None:
+        with self._lock:
+            while self._loaded and self._held_bytes() + needed + self._device.working_bytes > self._device.budget:
+                self._loaded.popitem(last=False)
+
+    def delete(self, name: str, version: str, all_versions: bool) -> list[Key]:
+        if bool(version) == all_versions:
+            raise InvalidArgument("name either the version to delete, or all_versions")
+        keys = self._versions(name) if all_versions else [Key(name, version)]
+        self.store.delete(keys)
+        for key in keys:
+            with self._lock:
+                self._loaded.pop(key, None)
+            self._cache.drop(prefix_of(key))
+        return keys
+
+    def close(self) -> None:
+        self._closed = True
+        with self._lock:
+            jobs = list(self._loading.values())
+        wait([job.future for job in jobs])
+        self._helpers.shutdown()
+        self._loaded.clear()

@@ -1,0 +1,137 @@
+"""Reads a version's blobs, and checks everything about it that can be checked without running it."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from google.protobuf.message import DecodeError
+from safetensors import SafetensorError, safe_open
+
+from leaveout import tensors
+from leaveout.errors import InvalidArgument, first_line, listing
+from leaveout.v1 import model_service_pb2 as pb
+from leaveout.v1.data_pb2 import Tensor
+from leaveout_server.graph.program import Program
+from leaveout_server.runtime.examples import Signature
+from leaveout_server.storage.blocks import Block
+from leaveout_server.storage.store import Key
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt", "cpu") as file:
+            yield file
+    except (SafetensorError, TypeError) as error:
+        raise InvalidArgument(f"the blob {path.name} is not a usable safetensors file: {first_line(error)}") from None
+
+
+class Contents:
+    """Rows are mapped from their files rather than read, so opening even a large version is quick."""
+
+    def __init__(self, spec: pb.ModelSpec, blob: Callable[[str], Path]) -> None:
+        self.spec, self._blob = spec, blob
+        classes = tensors.decode(spec.classes, "the classes") if spec.HasField("classes") else None
+        self.signature = Signature(spec.inputs, classes)
+        self.blocks = [self._block(digest) for digest in spec.rows]
+        self.count = sum(map(len, self.blocks))
+        if not self.count:
+            raise InvalidArgument("at least one training row is needed")
+        self.row_weights = self._column(spec.row_weights, "weights")
+        self.ids = self._column(spec.ids, "ids")
+        self.shapes: dict[str, list[int]] = {}
+        for digest in spec.weights:
+            with _opened(blob(digest)) as file:
+                self.shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+    @cached_property
+    def longest_id(self) -> int:
+        """The most bytes that one id takes in a message."""
+        if self.ids is None or self.ids.dtype.kind != "O":
+            return 10 * (self.ids is not None)
+        return 4 + max(len(text.encode()) for text in self.ids)
+
+    def _block(self, digest: str) -> Block:
+        with _opened(self._blob(digest)) as file:
+            arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
+        targets = arrays.pop("targets", None)
+        inputs = {name.removeprefix("inputs/"): array for name, array in arrays.items()}
+        return self.signature.arrange(inputs, targets, "training row")
+
+    def _column(self, digest: str, what: str) -> np.ndarray | None:
+        if not digest:
+            return None
+        try:
+            column = tensors.decode(Tensor.FromString(self._blob(digest).read_bytes()), what)
+        except DecodeError:
+            raise InvalidArgument(f"the blob of {what} is not a serialised Tensor") from None
+        if column.shape != (self.count,):
+            raise InvalidArgument(f"{what} must have one entry for each of the {self.count} rows, not {column.shape}")
+        return column
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for digest in self.spec.weights:
+            with _opened(self._blob(digest)) as file:
+                yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+
+    def check(self) -> None:
+        self._check_settings()
+        spec, start = self.spec, 0
+        graphs = [(spec.graph, len(spec.inputs)), *((graph, 2) for graph in spec.measures.values())]
+        for graph, inputs in graphs + [(spec.loss.graph, 2)] * spec.loss.HasField("graph"):
+            Program(graph, inputs, self.shapes, torch.float32, torch.device("cpu"))
+        forms = {tuple((column.dtype, column.shape[1:]) for column in block.columns()) for block in self.blocks}
+        if len(forms) > 1:
+            raise InvalidArgument("all training rows must have the same shapes and types; pad them to one length")
+        for block in self.blocks:
+            self.signature.check_stored(block, start)
+            start += len(block)
+        if (weights := self.row_weights) is not None:
+            if weights.dtype.kind == "O":
+                raise InvalidArgument("weights must be numbers")
+            if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+                raise InvalidArgument(f"training row {bad[0]} has the weight {weights[bad[0]]}; use 0 or more")
+            if not weights.any():
+                raise InvalidArgument("every row's weight is 0; at least one must be above 0")
+
+    def _check_settings(self) -> None:
+        spec = self.spec
+        if not spec.parameters or len(set(spec.parameters)) < len(spec.parameters):
+            raise InvalidArgument("name at least one parameter to score, and each only once")
+        if unknown := [name for name in spec.parameters if not math.prod(self.shapes.get(name, [0]))]:
+            raise InvalidArgument(f"the weights hold no values for the parameters {listing(unknown)}")
+        if unknown := [name for name in spec.penalty.l2 if name not in spec.parameters]:
+            raise InvalidArgument(f"l2 names {listing(unknown)}, which are not scored parameters")
+        for what, value in [
+            ("damping", spec.damping),
+            *(("l2", value) for value in spec.penalty.l2.values()),
+        ]:
+            if not 0 <= value < math.inf:
+                raise InvalidArgument(f"{what} must be a finite number of 0 or more, not {value}")
+        if not spec.loss.HasField("graph") and spec.loss.name not in pb.LossName.values()[1:]:
+            raise InvalidArgument("the model needs a loss: one of the built-in names, or a graph")
+        if spec.curvature not in pb.Curvature.values():
+            raise InvalidArgument(f"{spec.curvature} is not a kind of curvature")
+        if taken := {"loss", "margin"} & set(spec.measures):
+            raise InvalidArgument(f"{listing(taken)} is a built-in measure; give yours another name")
+
+    def describe(self, key: Key) -> pb.ModelInfo:
+        """What is known before the build."""
+        spec = self.spec
+        built_in = pb.LossName.Name(spec.loss.name).removeprefix("LOSS_NAME_").lower()
+        return pb.ModelInfo(
+            name=key.name,
+            version=key.version,
+            state=pb.STATE_BUILDING,
+            rows=self.count,
+            parameters=sum(math.prod(self.shapes[name]) for name in spec.parameters),
+            inputs=spec.inputs,
+            classes=spec.classes if spec.HasField("classes") else None,
+            loss="custom" if spec.loss.HasField("graph") else built_in,
+            measures=sorted(spec.measures),
+        )

@@ -1,0 +1,46 @@
+"""The device, and how much of its memory the server may use."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from leaveout.errors import InvalidArgument
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def host_bytes() -> int:
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    total = psutil.virtual_memory().total
+    return min(total, int(limit)) if limit.isdigit() else total
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:.3g} GiB"
+
+
+@dataclass(frozen=True)
+class Device:
+    torch: torch.device
+    budget: int  # for loaded models and the work on them
+
+    @property
+    def working_bytes(self) -> int:
+        """For one batch. On a CPU larger batches only fall out of its caches."""
+        return min(self.budget // 8, 2**32 if self.torch.type == "cuda" else 2**28)
+
+
+def choose_device(name: str, budget: int | None) -> Device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name == "cpu":
+        return Device(torch.device("cpu"), budget or host_bytes() // 2)
+    if kind != "cuda" or (number and not number.isdigit()):
+        raise InvalidArgument(f"{name!r} is not a device; use auto, cpu, cuda or cuda:N")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise InvalidArgument(f"there is no {name}: torch sees {torch.cuda.device_count()} GPUs; use auto or cpu")
+    device = torch.device("cuda", int(number or 0))
+    return Device(device, budget or torch.cuda.get_device_properties(device).total_memory * 4 // 5)

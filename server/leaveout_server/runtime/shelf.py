@@ -1,0 +1,58 @@
+"""One version's corner of the cache, as the Shelf that builds use."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import TypeVar
+
+import safetensors.numpy
+import torch
+
+from leaveout_server.graph.rows import Tensors
+from leaveout_server.runtime.compute import compute_thread
+from leaveout_server.runtime.metrics import Metrics
+from leaveout_server.storage.cache import Cache
+from leaveout_server.storage.store import Key
+
+T = TypeVar("T")
+
+
+def prefix_of(key: Key) -> str:
+    return f"{key.name}:{key.version}:"
+
+
+class CacheShelf:
+    """Talks to Redis on `helpers`, so that the compute thread serves others meanwhile."""
+
+    def __init__(self, cache: Cache, key: Key, device: torch.device, helpers: Executor, metrics: Metrics) -> None:
+        self._cache, self._prefix, self._device = cache, prefix_of(key), device
+        self._helpers, self._metrics = helpers, metrics
+        self._in_use: set[str] = set()
+        self.computed = False
+
+    def _aside(self, stage: str, action: Callable[[], T]) -> T:
+        with self._metrics.stages.labels(stage).time():
+            return compute_thread().wait(self._helpers.submit(action))
+
+    def get(self, name: str) -> Tensors | None:
+        arrays = self._aside(
+            "cache_read",
+            lambda: (data := self._cache.get(self._prefix + name)) and safetensors.numpy.load(data),
+        )
+        self._metrics.lookups.labels("redis", "hit" if isinstance(arrays, dict) else "miss").inc()
+        if not isinstance(arrays, dict):
+            return None
+        self._in_use.add(self._prefix + name)
+        return {part: torch.from_numpy(array).to(self._device) for part, array in arrays.items()}
+
+    def put(self, name: str, tensors: Tensors) -> None:
+        self.computed = True
+        self._in_use.add(self._prefix + name)
+        arrays = {part: tensor.cpu().contiguous().numpy() for part, tensor in tensors.items()}
+        self._aside("cache_write", lambda: self._cache.put(self._prefix + name, safetensors.numpy.save(arrays)))
+
+    def drop(self, name: str) -> None:
+        self._in_use.discard(self._prefix + name)
+
+    def tidy(self) -> None:
+        """Frees what was dropped, and what belonged to a preconditioner that has since been replaced."""
+        self._aside("cache_write", lambda: self._cache.drop(self._prefix, keep=self._in_use))

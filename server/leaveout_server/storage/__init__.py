@@ -1,0 +1,1 @@
+"""The store (files) and the cache (Redis)."""

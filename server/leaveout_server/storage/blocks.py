@@ -1,0 +1,66 @@
+"""Rows held as blocks of arrays: mapped from the store's files, or sent with a query."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leaveout_server.graph.rows import Batch
+
+
+@dataclass(frozen=True)
+class Block:
+    inputs: Sequence[np.ndarray]
+    targets: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    def columns(self) -> list[np.ndarray]:
+        return [*self.inputs, *([] if self.targets is None else [self.targets])]
+
+
+class BlockRows:
+    """A RowSource. Floats take the type `dtype` as they are read."""
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        weights: np.ndarray | None,
+        noun: str,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._columns = [block.columns() for block in blocks]
+        self._has_targets = blocks[0].targets is not None
+        self._starts = np.cumsum([0, *map(len, blocks)])
+        self._count = int(self._starts[-1])
+        self._weights = (np.ones(self._count) if weights is None else weights) / self._count
+        self._noun, self._dtype, self._device = noun, dtype, device
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _gather(self, numbers: np.ndarray) -> list[np.ndarray]:
+        owners = self._starts.searchsorted(numbers, "right") - 1
+        places = numbers - self._starts[owners]
+        first = self._columns[owners[0]]
+        if len(numbers) == 1 or (owners[0] == owners[-1] and (np.diff(numbers) == 1).all()):
+            return [column[places[0] : places[-1] + 1] for column in first]
+        gathered = [np.empty((len(numbers), *column.shape[1:]), column.dtype) for column in first]
+        for owner in np.unique(owners):
+            own = owners == owner
+            for result, column in zip(gathered, self._columns[owner], strict=True):
+                result[own] = column[places[own]]
+        return gathered
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device, self._dtype if array.dtype.kind == "f" else None)
+
+    def take(self, numbers: Tensor) -> Batch:
+        wanted = numbers.numpy()
+        columns = [self._on_device(column) for column in self._gather(wanted)]
+        targets = columns.pop() if self._has_targets else None
+        return Batch(columns, targets, self._on_device(self._weights[wanted]), numbers, self._noun)

@@ -1,0 +1,244 @@
+"""The durable store: what users gave, in immutable versions that share equal blobs.
+
+blobs/DIGEST                      weights, rows, row weights and ids
+models/NAME/VERSION/spec.pb       the ModelSpec, which VERSION is a digest of
+models/NAME/VERSION/record.json   the format, and when the version was last registered
+models/NAME/VERSION/info.pb       the ModelInfo of its last build; absent until it is ready
+incoming/                         uploads under way
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from leaveout.errors import Aborted, DataLoss, FailedPrecondition, InvalidArgument, NotFound
+from leaveout.v1.model_service_pb2 import ModelInfo, ModelSpec
+
+FORMAT = 1
+_NAME = re.compile(r"[A-Za-z0-9_-]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9_-])?")
+_VERSION = re.compile(r"[0-9a-f]{16}")
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    version: str
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InvalidArgument(
+            f"{name[:200]!r} is not a model name; use up to 128 letters, digits, '-', '_' and inner dots"
+        )
+    return name
+
+
+def _check_digest(digest: str) -> str:
+    if not _DIGEST.fullmatch(digest):
+        raise InvalidArgument(f"{digest[:80]!r} is not a blob's digest; use its SHA-256 in lower-case hex")
+    return digest
+
+
+def blobs_of(spec: ModelSpec) -> set[str]:
+    return {*spec.weights, *spec.rows, *filter(None, [spec.row_weights, spec.ids])}
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(data)
+    _sync(draft)
+    draft.replace(path)
+    _sync(path.parent)
+
+
+@contextmanager
+def _locked(path: Path, flags: int = fcntl.LOCK_EX) -> Iterator[None]:
+    with path.open("a") as file:
+        fcntl.flock(file, flags)
+        yield
+
+
+class Upload:
+    """Blobs on their way in. Nothing is visible until the store commits them."""
+
+    def __init__(self, folder: Path, stored: Path, spec: ModelSpec) -> None:
+        self.folder, self.spec, self._stored = folder, spec, stored
+        self._wanted = {_check_digest(digest) for digest in blobs_of(spec)}
+        self.received: dict[str, hashlib._Hash] = {}
+
+    def write(self, digest: str, data: bytes) -> None:
+        if digest not in self._wanted:
+            raise InvalidArgument(f"the header does not name the blob {digest[:80]!r}")
+        self.received.setdefault(digest, hashlib.sha256()).update(data)
+        with (self.folder / digest).open("ab") as file:
+            file.write(data)
+
+    def finish(self) -> None:
+        for digest, hasher in self.received.items():
+            if hasher.hexdigest() != digest:
+                raise DataLoss(f"the blob {digest} arrived incomplete or damaged; register again")
+        self.check_complete()
+
+    def check_complete(self) -> None:
+        for digest in self._wanted:
+            if not self.blob(digest).exists():
+                raise Aborted(f"the blob {digest} was not uploaded and is not in the store; register again")
+
+    def blob(self, digest: str) -> Path:
+        return (self.folder if digest in self.received else self._stored) / digest
+
+
+class Store:
+    """Several processes may share one. Changes are made under a lock, and appear by renaming."""
+
+    def __init__(self, root: Path) -> None:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._blobs, self._models, self._incoming = (root / name for name in ("blobs", "models", "incoming"))
+        self._lock = root / "lock"
+        for folder in (self._blobs, self._models, self._incoming):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        with _locked(self._lock):
+            for folder in self._incoming.iterdir():
+                # An upload holds its lock while its process lives.
+                with (
+                    suppress(BlockingIOError, FileNotFoundError),
+                    _locked(folder / "lock", fcntl.LOCK_EX | fcntl.LOCK_NB),
+                ):
+                    shutil.rmtree(folder, ignore_errors=True)
+            self._drop_unused_blobs()
+
+    def blob(self, digest: str) -> Path:
+        return self._blobs / digest
+
+    def missing(self, digests: Iterable[str]) -> list[str]:
+        return [digest for digest in digests if not self.blob(_check_digest(digest)).exists()]
+
+    @contextmanager
+    def upload(self, spec: ModelSpec) -> Iterator[Upload]:
+        with _locked(self._lock):
+            folder = Path(tempfile.mkdtemp(dir=self._incoming))
+            owner = (folder / "lock").open("a")
+            fcntl.flock(owner, fcntl.LOCK_EX)
+        try:
+            yield Upload(folder, self._blobs, spec)
+        finally:
+            owner.close()
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def key_for(self, name: str, spec: ModelSpec) -> Key:
+        return Key(check_name(name), hashlib.sha256(spec.SerializeToString(deterministic=True)).hexdigest()[:16])
+
+    def commit(self, key: Key, upload: Upload) -> None:
+        """Stores the version if it is new, and makes it the name's most recently registered."""
+        for digest in upload.received:
+            _sync(upload.blob(digest))
+        with _locked(self._lock):
+            upload.check_complete()
+            # Later than every other version, even if the replicas' clocks disagree.
+            stamp = max([time.time_ns(), *(self._registered(other) + 1 for other in self.versions(key.name))])
+            record = json.dumps({"format": FORMAT, "registered": stamp}).encode()
+            for digest in upload.received:
+                upload.blob(digest).replace(self.blob(digest))
+            _sync(self._blobs)
+            folder = self._folder(key)
+            if folder.exists():
+                _replace(folder / "record.json", record)
+                return
+            draft = upload.folder / "version"
+            draft.mkdir()
+            _replace(draft / "spec.pb", upload.spec.SerializeToString(deterministic=True))
+            _replace(draft / "record.json", record)
+            folder.parent.mkdir(exist_ok=True)
+            draft.rename(folder)
+            _sync(folder.parent)
+            _sync(self._models)
+
+    def _folder(self, key: Key) -> Path:
+        if not _VERSION.fullmatch(key.version):
+            raise self.not_found(key)
+        return self._models / check_name(key.name) / key.version
+
+    def not_found(self, key: Key) -> NotFound:
+        return NotFound(f"the model {key.name!r} has no version {key.version[:80]!r}; list the models to see them")
+
+    def has(self, key: Key) -> bool:
+        """Only for keys that the store has accepted before: it is on every query's path, and checks nothing."""
+        return os.path.exists(f"{self._models}/{key.name}/{key.version}")
+
+    def _read(self, key: Key, file: str) -> bytes:
+        try:
+            return (self._folder(key) / file).read_bytes()
+        except FileNotFoundError:
+            raise self.not_found(key) from None
+
+    def _registered(self, key: Key) -> int:
+        return int(json.loads(self._read(key, "record.json"))["registered"])
+
+    def names(self) -> list[str]:
+        return sorted(folder.name for folder in self._models.iterdir() if _NAME.fullmatch(folder.name))
+
+    def versions(self, name: str) -> list[Key]:
+        """In the order in which they were last registered."""
+        stamps = {}
+        for record in (self._models / check_name(name)).glob("*/record.json"):
+            key = Key(name, record.parent.name)
+            with suppress(NotFound):  # deleted meanwhile
+                stamps[key] = self._registered(key)
+        return sorted(stamps, key=stamps.__getitem__)
+
+    def spec(self, key: Key) -> ModelSpec:
+        found = json.loads(self._read(key, "record.json"))["format"]
+        if found > FORMAT:
+            raise FailedPrecondition(f"{key.name!r} was stored in format {found} by a newer leaveout; upgrade")
+        return ModelSpec.FromString(self._read(key, "spec.pb"))
+
+    def ready_info(self, key: Key) -> ModelInfo | None:
+        with suppress(NotFound):
+            return ModelInfo.FromString(self._read(key, "info.pb"))
+        return None
+
+    def mark_ready(self, key: Key, info: ModelInfo) -> None:
+        with _locked(self._lock):
+            if not self.has(key):
+                raise self.not_found(key)
+            _replace(self._folder(key) / "info.pb", info.SerializeToString())
+
+    def delete(self, keys: Iterable[Key]) -> None:
+        with _locked(self._lock):
+            for key in keys:
+                folder = self._folder(key)
+                if not folder.exists():
+                    raise self.not_found(key)
+                with tempfile.TemporaryDirectory(dir=self._incoming) as bin_:
+                    folder.rename(Path(bin_) / "version")
+                    _sync(folder.parent)
+                with suppress(OSError):  # other versions remain
+                    folder.parent.rmdir()
+            self._drop_unused_blobs()
+
+    def _drop_unused_blobs(self) -> None:
+        try:
+            used = {blob for name in self.names() for key in self.versions(name) for blob in blobs_of(self.spec(key))}
+        except FailedPrecondition:
+            return  # a newer format may name blobs in ways that this release cannot see
+        for blob in self._blobs.iterdir():
+            if blob.name not in used:
+                blob.unlink()
