@@ -9,6 +9,7 @@
 """
 
 import argparse
+import gc
 import json
 import resource
 import statistics
@@ -118,14 +119,19 @@ def speed(task: tasks.Task, peer: Peer) -> None:
         x, y = task.queries
         return peer.scores((x[queries], y[queries])).abs().topk(10).indices
 
-    fit = seconds(peer.fit)
-    warm = [seconds(top_ten, slice(i, i + 1)) for i in range(8)][1:]
+    def one_query() -> float:
+        return statistics.median([seconds(top_ten, slice(i, i + 1)) for i in range(8)][1:])
+
     figures = {
-        "fit_seconds": fit,
-        "query_seconds": statistics.median(warm),
+        "fit_seconds": seconds(peer.fit),
+        "query_seconds": one_query(),
         "all_queries_seconds": seconds(top_ten, slice(None)),
-        "peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     }
+    # kronfluence collects garbage several times a call, which is most of a small query. Time it without too.
+    gc.freeze()
+    figures["query_seconds_gc_frozen"] = one_query()
+    figures["all_queries_seconds_gc_frozen"] = seconds(top_ten, slice(None))
+    figures["peak_rss_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(json.dumps(figures))
 
 
