@@ -84,7 +84,7 @@ class Client:
 
     def model(self, name: str, version: str | None = None) -> Model:
         """By default, the ready version that was registered last. The result stays on its version."""
-        request = pb.GetModelRequest(model=ModelRef(name=name, version=version))
+        request = pb.GetModelRequest(model=ModelRef(name=name, version=version or ""))
         return Model(self, self._connection.call(self._connection.models.GetModel, request).info)
 
     def models(self) -> list[ModelInfo]:
@@ -94,7 +94,7 @@ class Client:
 
     def delete(self, name: str, version: str | None = None, *, all_versions: bool = False) -> list[str]:
         """Deletes one version or all of them, and returns those deleted."""
-        request = pb.DeleteModelRequest(name=name, version=version, all_versions=all_versions)
+        request = pb.DeleteModelRequest(name=name, version=version or "", all_versions=all_versions)
         return list(self._connection.call(self._connection.models.DeleteModel, request).versions)
 
     def close(self) -> None:

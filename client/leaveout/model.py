@@ -150,7 +150,7 @@ class Model:
         timeout: float | None = None,
     ) -> np.ndarray:
         """Every score, as [queries, rows]."""
-        lines, reasons = [], {}
+        lines, reasons = [], dict[str, int]()
         for _, parts in self._score(queries, measure, aggregate, rows, refine, timeout, all_scores=True):
             lines.append(_scores(parts))
             if parts[0].undefined:

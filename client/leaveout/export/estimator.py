@@ -58,11 +58,8 @@ def _classifier(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Expor
     if estimator.class_weight is not None:
         if len(np.unique(numbers)) < len(classes):
             raise InvalidArgument("the rows lack one of the estimator's classes; pass those that it was fitted on")
-        # liblinear balances the classes by their counts alone.
-        counted = None if estimator.solver == "liblinear" else weights
-        by_class = compute_class_weight(
-            estimator.class_weight, classes=classes, y=classes[numbers], sample_weight=counted
-        )
+        labels = classes[numbers]
+        by_class = compute_class_weight(estimator.class_weight, classes=classes, y=labels, sample_weight=weights)
         weights = by_class[numbers] * (1 if weights is None else weights)
     spec = pb.ModelSpec(
         loss=pb.Loss(name=pb.LOSS_NAME_BINARY_CROSS_ENTROPY if binary else pb.LOSS_NAME_CROSS_ENTROPY),

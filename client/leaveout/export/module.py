@@ -134,10 +134,8 @@ def _agrees(graph: Callable[..., Tensor], row_model: _OneRow, inputs: Sequence[T
         return "its outputs"
     slopes = [gradients(result, list(named.values())) for result in (found, expected)]
     floor = 1e-2 * max(float(slope.to_dense().float().nan_to_num(0, 0, 0).norm()) for slope in slopes[1])
-    return next(
-        (f"the gradient of {name!r}" for name, *pair in zip(named, *slopes, strict=True) if differ(*pair, floor)),
-        None,
-    )
+    changed = (name for name, a, b in zip(named, *slopes, strict=True) if differ(a, b, floor))
+    return next((f"the gradient of {name!r}" for name in changed), None)
 
 
 def _trace(row_model: _OneRow, sample: Sequence[Tensor]) -> ExportedProgram:
@@ -205,8 +203,8 @@ def export_module(
         graph = serialise(program, {id(p): name for name, p in named.items()}, "constant", held)
         spec = pb.ModelSpec(graph=graph, inputs=input_specs(rows, lengths), parameters=scored)
         exported = Exported(spec, held, rows, weights, {a: name for a, name in aliases.items() if name in scored})
-        traced_output = program.graph.output_node().args[0][output_position(program)]  # type: ignore[index]
-        sizes = traced_output.meta["val"].shape if lengths else ()  # type: ignore[union-attr]
+        traced_output = program.graph.output_node().args[0][output_position(program)]
+        sizes = traced_output.meta["val"].shape if lengths else ()
         varying = [
             axis for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
         ]

@@ -1,12 +1,14 @@
 """Traces a torch function of one row with torch.export."""
 
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
@@ -36,6 +38,17 @@ def _detach(x: Tensor) -> Tensor:
 _detach.register_fake(torch.empty_like)
 
 
+def _gaussian_nll_loss(
+    mean: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """PyTorch's own branches on the variance's values."""
+    variance = var if isinstance(var, Tensor) else torch.full_like(mean, var)
+    variance = variance[..., None] if variance.ndim < mean.ndim else variance
+    variance = variance + (variance.clamp_min(eps) - variance).detach()
+    losses = (variance.log() + (mean - target).square() / variance + full * math.log(2 * math.pi)) / 2
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
 class _StandIns(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function in _RECURRENT and isinstance(arguments[3], bool):
@@ -43,6 +56,8 @@ class _StandIns(TorchFunctionMode):
             state = [state] if isinstance(state, Tensor) else list(state)
             options = [int(option) for option in (has_biases, layers, bidirectional, batch_first)]
             return tuple(_recurrent(_RECURRENT[function], x, state, list(parameters), options))
+        if function is F.gaussian_nll_loss:
+            function = _gaussian_nll_loss
         return function(*arguments, **(keywords or {}))
 
 
@@ -112,7 +127,7 @@ def _stop_gradients(module: torch.fx.GraphModule) -> None:
     """Marks each detached tensor, and each float that leaves a no_grad block."""
     for part in _graphs(module):
         for node in list(part.graph.nodes):
-            if node.target is torch.ops.aten.detach.default:
+            if node.target in (torch.ops.aten.detach.default, torch.ops.aten.detach_.default):
                 node.target = torch.ops.leaveout.detach.default
             elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
                 for result in list(node.users):
@@ -126,9 +141,13 @@ def _stop_gradients(module: torch.fx.GraphModule) -> None:
 
 def _restore_operators(module: torch.fx.GraphModule) -> None:
     for part in _graphs(module):
-        for node in part.graph.nodes:
+        for node in list(part.graph.nodes):
             if node.target is torch.ops.leaveout.detach.default:
                 node.target = torch.ops.aten.detach.default
+            elif node.target is torch.ops.aten.copy.default:  # it has no derivative
+                with part.graph.inserting_before(node):
+                    source = part.graph.call_function(torch.ops.aten.type_as.default, (node.args[1], node.args[0]))
+                node.target, node.args = torch.ops.aten.expand_as.default, (source, node.args[0])
             elif node.target is torch.ops.leaveout.recurrent.default:
                 kind, x, state, parameters, (has_biases, layers, bidirectional, batch_first) = node.args
                 node.target = getattr(torch.ops.aten, kind).input

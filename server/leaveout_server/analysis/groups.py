@@ -93,7 +93,7 @@ class Group:
                     LOST: (flat @ self._lost.mT).norm(dim=1) > 1e-5 * length,
                     UNSEEN: fit.inverse.unseen(flat),
                 }
-            undefined = {}
+            undefined: dict[int, str] = {}
             for reason, applies in reasons.items():
                 undefined |= dict.fromkeys(applies.nonzero()[:, 0].tolist(), reason)
                 change = change.masked_fill(applies, torch.nan)

@@ -137,7 +137,7 @@ def row_effects(
 ) -> RowEffects:
     """Moves results to the host, with NaN for the rows that a reason applies to."""
     overflowed = ~(loo_losses + outputs.reshape(len(batch), -1).sum(1)).isfinite()
-    rows, undefined = batch.numbers.numpy(), {}
+    rows, undefined = batch.numbers.numpy(), dict[int, str]()
     for reason, applies in {"the estimate overflows; use the method 'refit'": overflowed, **reasons}.items():
         undefined |= dict.fromkeys(rows[to_host(applies)].tolist(), reason)
         loo_losses = loo_losses.masked_fill(applies, torch.nan)

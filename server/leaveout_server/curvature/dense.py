@@ -126,7 +126,7 @@ class ParameterSpace:
     def rough_solver(self, added: Tensor) -> Callable[[Tensor], Tensor] | None:
         """Good enough to steer a search, at a quarter of the cost of `inverse`."""
         scaled, scale, _ = _unit_diagonal(self._matrix, added)
-        factor = _factor(scaled, 1e-10)
+        factor = _factor(scaled, 1e-9)
         if factor is None:
             return None
         return lambda vectors: torch.cholesky_solve((vectors * scale).mT, factor).mT * scale

@@ -63,7 +63,7 @@ class Fit:
         return conjugate_gradients(self.multiply, self.inverse.solve, gradients, most_steps)
 
     def notes(self) -> list[str]:
-        notes = []
+        notes = [] if self.objective.rows.uniform else ["the graph cannot be vectorised, so it runs row by row"]
         if isinstance(self.inverse, RowSpaceInverse):
             notes.append("the curvature is held in row space, as there are fewer rows than parameters")
         if self.inverse.singular:

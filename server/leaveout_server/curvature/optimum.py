@@ -1,6 +1,7 @@
 """Decides whether the weights are at a minimum, and finds it to the last digit."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +15,11 @@ from leaveout_server.curvature.survey import Survey
 from leaveout_server.graph.rows import Batch, seeded_normal
 
 # How far the outputs may move, as a root mean square: in nats for logits and log means, else as a
-# share of their spread. No single output may move more than _OUTLIER times as far.
-_LOG_SCALE_BOUND = 0.2
+# share of their spread.
+_LOG_SCALE_BOUND = 0.04
 _SPREAD_BOUND = 0.02
-_OUTLIER = 10
+# Curvature taken this near the minimum, as a share of the bound, is as good as curvature at it.
+_CLOSE_ENOUGH = 1e-8
 _MOST_HESSIAN_PARAMETERS = 8192
 
 Space = ParameterSpace | RowSpace
@@ -46,17 +48,13 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
     theta, l2, loss = objective.theta, objective.l2, objective.loss
     bound = _LOG_SCALE_BOUND if loss.on_log_scale else _SPREAD_BOUND * survey.spread
 
-    def is_near(start: Objective, end: Tensor, slack: float) -> bool:
-        typical, most = _movement(start, end)
-        return typical <= slack * bound and most <= slack * bound * _OUTLIER
-
     gradient = (survey.gradient + l2 * theta)[None]
     solver = space.rough_solver(l2)
-    if solver is None or not is_near(objective, theta - solver(gradient)[0], 2):
+    if solver is None or (first := _movement(objective, theta - solver(gradient)[0])).typical > 2 * bound:
         return None
     try:
         needs_hessian = not _gauss_newton_is_hessian(objective)
-    except (NotImplementedError, RuntimeError) as error:
+    except RuntimeError as error:
         if "not implemented" not in str(error):
             raise
         return None  # an operator without a second derivative
@@ -64,27 +62,30 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
         if len(theta) > _MOST_HESSIAN_PARAMETERS:
             return None
         space = ParameterSpace.hessian(objective)
-        solver = space.rough_solver(l2)
-        if solver is None:
+        if (solver := space.rough_solver(l2)) is None:
             return None
 
-    problem = Problems(lambda thetas, _: objective.value_and_gradient(thetas), lambda vectors, _: solver(vectors))
-    value = (survey.mean_loss + (l2 * theta) @ theta / 2)[None]
-    minima, reached = minimise(problem, theta, value, gradient, tolerance=1e-9, most_steps=100)
-    if not reached or not is_near(objective, minima[0], 1):
-        return None
-    there = objective.at(minima[0])
-    distance = _movement(objective, minima[0])[1]
-    if distance > 1e-10 * bound and not (loss.quadratic and objective.network.is_linear):
-        del space, solver
-        space = ParameterSpace.hessian(there) if needs_hessian else gauss_newton_space(there)
+    there = objective
+    if first.largest > _CLOSE_ENOUGH * bound:
+        problem = Problems(lambda thetas, _: objective.value_and_gradient(thetas), lambda vectors, _: solver(vectors))
+        value = (survey.mean_loss + (l2 * theta) @ theta / 2)[None]
+        tolerance = _CLOSE_ENOUGH * bound / first.largest
+        minima, reached = minimise(problem, theta, value, gradient, tolerance)
+        if not reached or _movement(objective, minima[0]).typical > bound:
+            return None
+        there = objective.at(minima[0])
+        if not (loss.quadratic and objective.network.is_linear):
+            del space, solver
+            space = ParameterSpace.hessian(there) if needs_hessian else gauss_newton_space(there)
     inverse = space.inverse(l2)
-    # A row's gradient outside the curvature's range means a slope that nothing curves back up.
-    if inverse is None or inverse.unseen(survey.noise[None] * (distance < 1e-4 or not needs_hessian)):
+    # A row's gradient outside the curvature's range is a slope that nothing curves back up, as in an L1 loss.
+    if inverse is None or (not needs_hessian and inverse.unseen(survey.noise[None])):
         return None
-    polished = there.theta - inverse.solve(there.value_and_gradient(minima)[1][0])
+    polished = there.theta - inverse.solve(there.value_and_gradient(there.theta[None])[1][0])
     # With separable classes the gradient vanishes, but Newton's steps never get shorter.
-    return Optimum(polished, inverse, distance) if is_near(there, polished, 1e-3) else None
+    if _movement(there, polished).largest > bound / 10:
+        return None
+    return Optimum(polished, inverse, _movement(objective, polished).largest)
 
 
 def _gauss_newton_is_hessian(objective: Objective) -> bool:
@@ -95,14 +96,26 @@ def _gauss_newton_is_hessian(objective: Objective) -> bool:
     return bool((product - objective.gauss_newton_product(direction)).norm() <= 1e-11 * product.norm())
 
 
-def _movement(objective: Objective, theta: Tensor) -> tuple[float, float]:
-    """The root mean square and the largest change in the training outputs on moving to `theta`."""
-    moved = objective.network.at(theta)
+class _Movement(NamedTuple):
+    typical: float
+    largest: float
+
+
+def _movement(objective: Objective, theta: Tensor) -> _Movement:
+    """How far the training outputs move on going to `theta`."""
+    network, loss = objective.network, objective.loss
+    moved = network.at(theta)
 
     def work(batch: Batch) -> list[Tensor]:
-        change = (moved.outputs(batch) - objective.network.outputs(batch)).reshape(len(batch), -1)
-        change = change.nan_to_num(torch.inf) * (batch.weights > 0)[:, None]
-        return [change.square().mean(1), change.abs().amax(1)]
+        before, after = network.outputs(batch), moved.outputs(batch)
+        change = (after - before).reshape(len(batch), -1)
+        squares = change.square().mean(1)
+        if loss.on_log_scale and network.is_linear:
+            # Solvers leave the logits of sure predictions far off, which changes no probability. So a change
+            # counts for no more than the symmetrised KL divergence that it causes.
+            turn = (loss.gradients(after, batch) - loss.gradients(before, batch)).reshape(change.shape)
+            squares = squares.minimum(torch.linalg.vecdot(change, turn).abs())
+        return [torch.where(batch.weights > 0, x.nan_to_num(torch.inf), 0) for x in (squares, change.abs().amax(1))]
 
     squares, largest = objective.rows.collect(work, objective.pass_bytes())
-    return float(squares.mean().sqrt()), float(largest.max())
+    return _Movement(float(squares.mean().sqrt()), float(largest.max()))

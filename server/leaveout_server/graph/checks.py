@@ -1,35 +1,42 @@
-"""Checks made on a network before anything is computed from it."""
+"""Checks the fast gradient route against plain autograd before anything is computed from it."""
 
 import torch
 
 from leaveout.errors import Internal, InvalidArgument
-from leaveout_server.graph.execution import Execution
 from leaveout_server.graph.losses import Loss
-from leaveout_server.graph.network import Network, backward, run_rows
-from leaveout_server.graph.rows import BLOCK_ROWS, Batch, Rows, seeded_normal
+from leaveout_server.graph.network import Network, backward
+from leaveout_server.graph.rows import BLOCK_ROWS, Rows, seeded_normal
 
 
 def largest_batch(network: Network, loss: Loss, rows: Rows) -> int:
-    """1 for a graph that vmap cannot run, as when a size depends on the data."""
-    outputs = network.outputs(rows.first)
-    loss.check(outputs, rows.first)
-    twice = rows.source.take(torch.zeros(2, dtype=torch.int64, device="cpu"))
+    """1 for a graph that vmap cannot run or gets wrong, as when a size depends on the data."""
+    loss.check(network.outputs(rows.first), rows.first)
     try:
-        loss.values(run_rows(network.program, Execution(), network.weights, twice, twice.inputs)[0][:, 0], twice)
+        if _wrong_layer(network, loss, rows, [0, len(rows) - 1]) is None:
+            return BLOCK_ROWS
     except InvalidArgument:
-        return 1
-    return BLOCK_ROWS
+        pass
+    if name := _wrong_layer(network, loss, rows, [0]):
+        raise Internal(f"the per-row gradients of {name!r} differ from autograd's; please report this")
+    return 1
 
 
-def check_fast_route(network: Network, batch: Batch) -> None:
-    """Compares each layer's recorded gradients with plain autograd."""
+def _wrong_layer(network: Network, loss: Loss, rows: Rows, chosen: list[int]) -> str | None:
+    numbers = torch.tensor(chosen, device="cpu")
+    batch = rows.source.take(numbers)
     trace = network.trace(batch)
+    loss.check(trace.outputs, batch)
     cotangents = seeded_normal(*trace.outputs.shape, like=trace.outputs)
     terms = trace.gradients(cotangents[:, None]).terms
+
     theta = network.theta.detach().requires_grad_()
-    expected = backward(network.at(theta).outputs(batch), [theta], cotangents)[0]
-    slack = torch.finfo(theta.dtype).eps ** 0.5
+    live = network.at(theta)
+    alone = torch.cat([live.outputs(rows.source.take(number)) for number in numbers.split(1)])
+    expected = backward(alone, [theta], cotangents)[0]
+    # In float32, another kernel's rounding can move an input across a ReLU's kink.
+    slack = 1e-6 if theta.dtype == torch.float64 else 1e-2
     floor = slack * expected.norm()
     for layer, term, truth in zip(network.layout.layers, terms, network.layout.matrices(expected), strict=True):
-        if (term.whole().sum((0, 1)) - truth).norm() > 10 * slack * (truth.norm() + floor):
-            raise Internal(f"the per-row gradients of {layer.weight!r} differ from autograd's; please report this")
+        if (term.whole().sum((0, 1)) - truth).norm() > slack * (truth.norm() + floor):
+            return layer.weight
+    return None

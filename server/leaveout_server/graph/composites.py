@@ -176,6 +176,25 @@ def _distances(run: Execution, x: Tensor, other: Tensor, p: float = 2, mode: int
     return torch.linalg.vector_norm(x[..., :, None, :] - other[..., None, :, :], p, dim=-1)
 
 
+def _slice_scatter(
+    run: Execution,
+    x: Tensor,
+    source: Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Tensor:
+    """Under vmap, PyTorch's own takes neither open nor negative ends."""
+    return x.slice_scatter(source, dim, *slice(start, end, step).indices(x.shape[dim]))
+
+
+def _select_scatter(run: Execution, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    """Under vmap, PyTorch's own counts the source's gradient several times."""
+    index %= x.shape[dim]
+    return x.slice_scatter(source.unsqueeze(dim), dim, index, index + 1)
+
+
 def reduce(losses: Tensor, reduction: int) -> Tensor:
     """Applies ATen's code for a loss's reduction: none, mean or sum."""
     return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
@@ -203,12 +222,19 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten.scaled_dot_product_attention.default": _attention,
     **{f"aten.{kind}dropout.default": _dropout for kind in ("", "feature_", "alpha_", "feature_alpha_")},
     "aten.rrelu.default": _rrelu,
+    "aten.rrelu_with_noise_functional.default": lambda run, x, noise, *rest: (_rrelu(run, x, *rest),),
+    "aten.hardsigmoid.default": lambda run, x: F.relu6(x + 3) / 6,
     "aten.layer_norm.default": _layer_norm,
     "aten.rms_norm.default": _rms_norm,
     "aten.group_norm.default": _group_norm,
     "aten.batch_norm.default": _batch_norm,
+    "aten._native_batch_norm_legit_no_training.default": lambda run, *given: (
+        _batch_norm(run, *given[:5], False, *given[5:]),  # type: ignore[call-arg, arg-type]
+    ),
     "aten.instance_norm.default": _instance_norm,
     "aten._weight_norm.default": _weight_norm,
+    "aten.select_scatter.default": _select_scatter,
+    "aten.slice_scatter.default": _slice_scatter,
     "aten.cdist.default": _distances,
     "aten.binary_cross_entropy.default": _binary_cross_entropy,
     # Strides under vmap are not those that the graph was traced with.

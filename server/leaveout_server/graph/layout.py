@@ -45,7 +45,7 @@ class _Use(NamedTuple):
 
 def _uses(step: Step) -> Iterator[_Use]:
     """The products by a weight that a step hands to its Execution."""
-    given = [*step.arguments, *[None] * 9]
+    given: list[Any] = [*step.arguments, *[None] * 9]
     packet = step.operator.split(".")[1]
     if step.keywords:
         return

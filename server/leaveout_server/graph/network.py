@@ -247,7 +247,7 @@ class _FoldedLinear(torch.autograd.Function):
         pass
 
     @staticmethod
-    def vmap(info: Any, dims: Sequence[int | None], x: Tensor, weight: Tensor) -> tuple[Tensor, int]:  # type: ignore[override]
+    def vmap(info: Any, dims: Sequence[int | None], x: Tensor, weight: Tensor) -> tuple[Tensor, int]:
         if dims[1] is None:
             return _folded_linear(x.movedim(dims[0] or 0, 0), weight), 0
         weight = weight.movedim(dims[1], 0)

@@ -27,7 +27,7 @@ _LOGIC = """
     logical_not logical_or logical_xor lt masked_fill ne not_equal searchsorted where
 """
 _ACTIVATIONS = """
-    _log_softmax _safe_softmax _softmax celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh
+    _log_softmax _safe_softmax _softmax celu elu gelu glu hardshrink hardswish hardtanh
     leaky_relu log_softmax mish prelu relu relu6 selu sigmoid silu softmax softplus softshrink tanh threshold
     log_sigmoid special_log_softmax special_softmax
 """
@@ -38,12 +38,12 @@ _REDUCTIONS = """
 """
 _SHAPES = """
     _to_copy alias atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to cat channel_shuffle chunk
-    clone col2im column_stack concat concatenate constant_pad_nd contiguous copy detach diag diag_embed
+    clone col2im column_stack concat concatenate constant_pad_nd contiguous detach diag diag_embed
     diagonal diagonal_scatter dstack expand expand_as fill flatten flip fliplr flipud hstack im2col
     lift_fresh_copy mH mT meshgrid moveaxis movedim narrow numpy_T pad permute pixel_shuffle pixel_unshuffle
     ravel reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d
-    replication_pad2d replication_pad3d reshape reshape_as roll rot90 select select_scatter slice
-    slice_scatter split split_with_sizes squeeze stack swapaxes swapdims t tensor_split tile to transpose tril
+    replication_pad2d replication_pad3d reshape reshape_as roll rot90 select slice
+    split split_with_sizes squeeze stack swapaxes swapdims t tensor_split tile to transpose tril
     triu type_as unbind unflatten unfold unsafe_chunk unsafe_split unsqueeze vstack zero
 """
 _FACTORIES = """
@@ -53,7 +53,7 @@ _FACTORIES = """
 _PRODUCTS = """
     addbmm addmv addr baddbmm bilinear bmm cosine_similarity cross dot einsum inner kron linalg_cholesky
     linalg_cross linalg_det linalg_inv linalg_matmul linalg_matrix_exp linalg_slogdet linalg_solve
-    linalg_solve_triangular linalg_vecdot mv outer pairwise_distance tensordot
+    linalg_solve_triangular linalg_vecdot matrix_exp mv outer pairwise_distance tensordot vdot
 """
 _LAYERS = """
     _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d

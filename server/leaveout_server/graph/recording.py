@@ -31,7 +31,7 @@ class _Expose(torch.autograd.Function):
         pass
 
     @staticmethod
-    def vmap(  # type: ignore[override]
+    def vmap(
         info: Any, dims: Sequence[int | None], x: Tensor, y: Tensor, row: Tensor, keep: Callable[..., Tensor]
     ) -> tuple[Tensor, int]:
         # What all rows share, such as a position embedding, needs a gradient for each row.
@@ -96,8 +96,8 @@ def _join(tensors: Sequence[Tensor], dim: int) -> Tensor:
 def _lookup(layer: Layer, record: Record, delta: Tensor) -> Lookup:
     ids = record.input.reshape(len(delta), -1).long()
     delta = delta.reshape(*delta.shape[:2], 1, -1, layer.inputs)
-    if record.padding_id != -1:
-        delta = delta * (ids != record.padding_id)[:, None, None, :, None]
+    if record.padding_id is not None and record.padding_id >= 0:
+        delta = delta * ids.ne(record.padding_id)[:, None, None, :, None]
     return Lookup(ids, delta, layer.outputs)
 
 

@@ -97,7 +97,7 @@ class InfluenceService(InfluenceServiceServicer):
         group = self._run("group", lambda: Group(served.engine, numbers, method), context)
         provenance, done = responses.provenance(question.name if question else ""), 0
         if question is None:
-            yield Reply(provenance=provenance, group=pb.GroupEffect(method=group.method.value))
+            yield Reply(provenance=provenance, group=pb.GroupEffect(method=pb.Method.ValueType(group.method.value)))
         else:
             for found in self._batches("group", lambda: group.effects(question), context):
                 yield Reply(provenance=provenance, group=responses.group_effect(found, done, group.method.value))

@@ -91,7 +91,7 @@ class Responses:
 
     def group_effect(self, found: GroupEffects, first_query: int, method: int) -> pb.GroupEffect:
         return pb.GroupEffect(
-            method=pb.Method.Name(method),  # type: ignore[arg-type]
+            method=pb.Method.ValueType(method),
             before=found.before.tolist(),
             change=found.change.tolist(),
             targets=None if found.targets is None else self._labels(found.targets),

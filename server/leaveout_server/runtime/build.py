@@ -16,7 +16,7 @@ from leaveout_server.analysis.engine import Engine
 from leaveout_server.curvature.fit import Settings, exact_bytes, exact_is_affordable, load_or_fit
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.graph import losses
-from leaveout_server.graph.checks import check_fast_route, largest_batch
+from leaveout_server.graph.checks import largest_batch
 from leaveout_server.graph.network import Network
 from leaveout_server.graph.program import Program
 from leaveout_server.graph.rows import Pacer, Rows, Shelf
@@ -63,8 +63,7 @@ class Builder:
             if spec.curvature == pb.CURVATURE_UNSPECIFIED and exact_is_affordable(objective):
                 exact = True
                 objective, measures = self._assemble(contents, torch.float64)
-            given, rows = objective.network, objective.rows
-            check_fast_route(given, rows.source.take(rows.numbers()[: min(2, rows.largest_batch)]))
+        given = objective.network
         needed = exact_bytes(objective) if exact else 8 * objective.theta.nbytes
         if needed > self.device.budget:
             remedy = "use curvature='ekfac', " * exact

@@ -1,0 +1,90 @@
+"""Versions are immutable and addressed by content."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import leaveout
+from oracle import assert_close
+from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, classification, constant_rows, mlp
+from servers import metric, serving
+
+
+class Doubled(Constant):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_any_other_content_is_a_new_version_with_its_own_scores(client):
+    base = {"model": Constant(), "train": WORKED_ROWS, "loss": "mse", "l2": 0}
+    changes = [
+        {},
+        {"model": Constant(3.0)},
+        {"model": Doubled()},
+        {"train": constant_rows(0, 2, 4)},
+        {"loss": "poisson"},
+        {"l2": 0.001},
+        {"weights": [2, 1, 1]},
+        {"damping": 1},
+    ]
+    models = [client.register("stale", **(base | change)) for change in changes]
+    assert len({model.info.version for model in models}) == len(changes)
+    assert len({model.scores(WORKED_QUERY).round(9).tobytes() for model in models}) == len(changes)
+    assert_close(models[0].scores(WORKED_QUERY), WORKED_SCORES)
+
+
+def test_the_same_content_again_rolls_back_without_a_build(tmp_path):
+    train, first, second = classification(classes=3), mlp(4, 5, 3), mlp(4, 5, 3)
+    with serving(tmp_path) as (server, client):
+        old, new = (client.register("m", network, train, loss="cross_entropy") for network in (first, second))
+        assert client.model("m").info == new.info
+        assert len(list((tmp_path / "blobs").iterdir())) == 3  # the rows are shared
+
+        assert client.register("m", first, train, loss="cross_entropy").info == old.info
+        assert client.model("m").info == old.info
+        assert [info.version for info in client.models()] == [new.info.version, old.info.version]
+        assert metric(server, "leaveout_builds_total") == 2
+        assert next(new.influence(train)).version == new.info.version
+
+
+def test_deleting_frees_the_store_and_the_cache(tmp_path, cache):
+    train = classification(classes=3)
+    with serving(tmp_path, redis=cache.url) as (server, client):
+        gone, kept = (client.register("m", mlp(4, 3), train, loss="cross_entropy") for _ in range(2))
+        expected = kept.scores(train)
+        assert client.delete("m", gone.info.version) == [gone.info.version]
+        with pytest.raises(leaveout.NotFound):
+            gone.scores(train)
+        assert cache.keys(f"*{gone.info.version}*") == []
+        assert_close(client.model("m").scores(train), expected)
+
+        client.delete("m", all_versions=True)
+        assert client.models() == cache.keys() == []
+        assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["lock"]
+        assert metric(server, "leaveout_device_memory_bytes", use="models") == 0
+
+
+def test_info_describes_the_model(client):
+    network, train = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(8, 3)), (torch.randint(9, (20, 2)), None)
+    info = client.register("info", network, (train[0], np.arange(20) % 3), loss="cross_entropy", l2=0.1).info
+    assert (info.name, info.state, info.rows, info.parameters) == ("info", "ready", 20, 63)
+    assert (info.classes, info.loss, info.l2, info.index_bytes) == ([0, 1, 2], "cross_entropy", 0.1, 20 * 63 * 8)
+    assert info.inputs == (leaveout.InputInfo("input", (2,), "int64", ()),)
+    assert info.device == ("cuda:0" if torch.cuda.is_available() else "cpu")
+    assert info in client.models()
+
+
+def test_a_store_of_format_1_opens(tmp_path):
+    """The folder was written by the first release, and must never be regenerated."""
+    shutil.copytree(Path(__file__).parent / "stores" / "format-1", tmp_path / "store")
+    with leaveout.local(store=tmp_path / "store") as client:
+        model = client.model("worked")
+        assert_close(model.scores(WORKED_QUERY), WORKED_SCORES)
+        assert_close(model.scores(WORKED_QUERY, measure="twice"), [[4 / 3, 2 / 3, -2]])
+        assert model.leave_one_out().ids.tolist() == ["zero", "one", "five"]
+        assert client.model("labels").info.classes == ["no", "yes"]
+        assert_close(client.model("labels").leave_one_out().loo_loss, np.log([4, 2, 2, 4, 2]), 1e-3)
