@@ -39,6 +39,7 @@ class ModelInfo:
     l2: float | dict[str, float] | None  # one number, unless the penalised parameters differ in it
     penalised: tuple[str, ...]
     damping: float | None
+    temperature: float | None
     distance: float | None
     device: str
     index: str
@@ -71,6 +72,7 @@ class ModelInfo:
             l2=(l2 if len(set(l2.values())) > 1 else max(l2.values(), default=0.0)) if ready else None,
             penalised=tuple(l2),
             damping=info.damping if ready else None,
+            temperature=info.temperature if ready else None,
             distance=info.distance if info.HasField("distance") else None,
             device=info.device,
             index=info.index,

@@ -62,6 +62,12 @@ class _MethodEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """One Newton step with the rows' curvature taken out of H. Exact for least squares."""
     METHOD_REFIT: _Method.ValueType  # 3
     """Preconditioned steps until the gradient vanishes."""
+    METHOD_CAPPED_NEWTON: _Method.ValueType  # 4
+    """Only in answers: a Newton step by EK-FAC, with the row's leverage capped at 1/2."""
+    METHOD_REFINED_STEP: _Method.ValueType  # 5
+    """Only in answers: the first-order step, improved by a few conjugate-gradient steps, after which
+    the measure is evaluated again.
+    """
 
 class Method(_Method, metaclass=_MethodEnumTypeWrapper):
     """How the effect of leaving rows out is computed."""
@@ -74,6 +80,12 @@ METHOD_NEWTON: Method.ValueType  # 2
 """One Newton step with the rows' curvature taken out of H. Exact for least squares."""
 METHOD_REFIT: Method.ValueType  # 3
 """Preconditioned steps until the gradient vanishes."""
+METHOD_CAPPED_NEWTON: Method.ValueType  # 4
+"""Only in answers: a Newton step by EK-FAC, with the row's leverage capped at 1/2."""
+METHOD_REFINED_STEP: Method.ValueType  # 5
+"""Only in answers: the first-order step, improved by a few conjugate-gradient steps, after which
+the measure is evaluated again.
+"""
 global___Method = Method
 
 @typing.final

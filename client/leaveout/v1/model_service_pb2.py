@@ -26,7 +26,7 @@ from leaveout.v1 import data_pb2 as leaveout_dot_v1_dot_data__pb2
 from leaveout.v1 import graph_pb2 as leaveout_dot_v1_dot_graph__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fleaveout/v1/model_service.proto\x12\x0bleaveout.v1\x1a\x16leaveout/v1/data.proto\x1a\x17leaveout/v1/graph.proto\"\xdf\x03\n\tModelSpec\x12!\n\x05graph\x18\x01 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12\"\n\x06inputs\x18\x02 \x03(\x0b\x32\x12.leaveout.v1.Input\x12\x0f\n\x07weights\x18\x03 \x03(\t\x12\x12\n\nparameters\x18\x04 \x03(\t\x12\x1f\n\x04loss\x18\x05 \x01(\x0b\x32\x11.leaveout.v1.Loss\x12\x0c\n\x04rows\x18\x06 \x03(\t\x12\x13\n\x0brow_weights\x18\x07 \x01(\t\x12\x0b\n\x03ids\x18\x08 \x01(\t\x12%\n\x07penalty\x18\t \x01(\x0b\x32\x14.leaveout.v1.Penalty\x12)\n\tcurvature\x18\n \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12\x14\n\x07\x64\x61mping\x18\x0b \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x08measures\x18\x0c \x03(\x0b\x32$.leaveout.v1.ModelSpec.MeasuresEntry\x12$\n\x07\x63lasses\x18\r \x01(\x0b\x32\x13.leaveout.v1.Tensor\x1a\x43\n\rMeasuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.Graph:\x02\x38\x01\x42\n\n\x08_damping\"}\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.leaveout.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12#\n\x06length\x18\x04 \x01(\x0b\x32\x13.leaveout.v1.Length\x12\x0f\n\x07\x63olumns\x18\x05 \x03(\t\"J\n\x06Length\x12\r\n\x05group\x18\x01 \x01(\r\x12\x0f\n\x07minimum\x18\x02 \x01(\x03\x12\x14\n\x07maximum\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\n\n\x08_maximum\"Z\n\x04Loss\x12%\n\x04name\x18\x01 \x01(\x0e\x32\x15.leaveout.v1.LossNameH\x00\x12#\n\x05graph\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.GraphH\x00\x42\x06\n\x04kind\"^\n\x07Penalty\x12(\n\x02l2\x18\x01 \x03(\x0b\x32\x1c.leaveout.v1.Penalty.L2Entry\x1a)\n\x07L2Entry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xc8\x03\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12!\n\x05state\x18\x03 \x01(\x0e\x32\x12.leaveout.v1.State\x12\x0c\n\x04rows\x18\x04 \x01(\x03\x12\x12\n\nparameters\x18\x05 \x01(\x03\x12\"\n\x06inputs\x18\x06 \x03(\x0b\x32\x12.leaveout.v1.Input\x12$\n\x07\x63lasses\x18\x07 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0c\n\x04loss\x18\x08 \x01(\t\x12\x10\n\x08measures\x18\t \x03(\t\x12#\n\x06regime\x18\n \x01(\x0e\x32\x13.leaveout.v1.Regime\x12)\n\tcurvature\x18\x0b \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12%\n\x07penalty\x18\x0c \x01(\x0b\x32\x14.leaveout.v1.Penalty\x12\x0f\n\x07\x64\x61mping\x18\r \x01(\x01\x12\x15\n\x08\x64istance\x18\x0e \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\x0f \x01(\t\x12\r\n\x05index\x18\x10 \x01(\t\x12\x13\n\x0bindex_bytes\x18\x11 \x01(\x03\x12\r\n\x05notes\x18\x12 \x03(\tB\x0b\n\t_distance\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"v\n\x14RegisterModelRequest\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.leaveout.v1.RegisterHeaderH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.leaveout.v1.BlobChunkH\x00\x42\x06\n\x04part\"D\n\x0eRegisterHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.leaveout.v1.ModelSpec\")\n\tBlobChunk\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"=\n\x15RegisterModelResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"9\n\x11WatchModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\"f\n\x12WatchModelResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\x03\x12\r\n\x05total\x18\x03 \x01(\x03\x12$\n\x04info\x18\x04 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"7\n\x0fGetModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\"8\n\x10GetModelResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"\x13\n\x11ListModelsRequest\":\n\x12ListModelsResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"I\n\x12\x44\x65leteModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x14\n\x0c\x61ll_versions\x18\x03 \x01(\x08\"\'\n\x13\x44\x65leteModelResponse\x12\x10\n\x08versions\x18\x01 \x03(\t*\xa9\x01\n\x08LossName\x12\x19\n\x15LOSS_NAME_UNSPECIFIED\x10\x00\x12\x11\n\rLOSS_NAME_MSE\x10\x01\x12\x1b\n\x17LOSS_NAME_CROSS_ENTROPY\x10\x02\x12\"\n\x1eLOSS_NAME_BINARY_CROSS_ENTROPY\x10\x03\x12\x15\n\x11LOSS_NAME_POISSON\x10\x04\x12\x17\n\x13LOSS_NAME_CAUSAL_LM\x10\x05*P\n\tCurvature\x12\x19\n\x15\x43URVATURE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43URVATURE_EXACT\x10\x01\x12\x13\n\x0f\x43URVATURE_EKFAC\x10\x02*C\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_BUILDING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x32\x86\x04\n\x0cModelService\x12_\n\x10\x46indMissingBlobs\x12$.leaveout.v1.FindMissingBlobsRequest\x1a%.leaveout.v1.FindMissingBlobsResponse\x12X\n\rRegisterModel\x12!.leaveout.v1.RegisterModelRequest\x1a\".leaveout.v1.RegisterModelResponse(\x01\x12O\n\nWatchModel\x12\x1e.leaveout.v1.WatchModelRequest\x1a\x1f.leaveout.v1.WatchModelResponse0\x01\x12G\n\x08GetModel\x12\x1c.leaveout.v1.GetModelRequest\x1a\x1d.leaveout.v1.GetModelResponse\x12O\n\nListModels\x12\x1e.leaveout.v1.ListModelsRequest\x1a\x1f.leaveout.v1.ListModelsResponse0\x01\x12P\n\x0b\x44\x65leteModel\x12\x1f.leaveout.v1.DeleteModelRequest\x1a .leaveout.v1.DeleteModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fleaveout/v1/model_service.proto\x12\x0bleaveout.v1\x1a\x16leaveout/v1/data.proto\x1a\x17leaveout/v1/graph.proto\"\xdf\x03\n\tModelSpec\x12!\n\x05graph\x18\x01 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12\"\n\x06inputs\x18\x02 \x03(\x0b\x32\x12.leaveout.v1.Input\x12\x0f\n\x07weights\x18\x03 \x03(\t\x12\x12\n\nparameters\x18\x04 \x03(\t\x12\x1f\n\x04loss\x18\x05 \x01(\x0b\x32\x11.leaveout.v1.Loss\x12\x0c\n\x04rows\x18\x06 \x03(\t\x12\x13\n\x0brow_weights\x18\x07 \x01(\t\x12\x0b\n\x03ids\x18\x08 \x01(\t\x12%\n\x07penalty\x18\t \x01(\x0b\x32\x14.leaveout.v1.Penalty\x12)\n\tcurvature\x18\n \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12\x14\n\x07\x64\x61mping\x18\x0b \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x08measures\x18\x0c \x03(\x0b\x32$.leaveout.v1.ModelSpec.MeasuresEntry\x12$\n\x07\x63lasses\x18\r \x01(\x0b\x32\x13.leaveout.v1.Tensor\x1a\x43\n\rMeasuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.Graph:\x02\x38\x01\x42\n\n\x08_damping\"}\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.leaveout.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12#\n\x06length\x18\x04 \x01(\x0b\x32\x13.leaveout.v1.Length\x12\x0f\n\x07\x63olumns\x18\x05 \x03(\t\"J\n\x06Length\x12\r\n\x05group\x18\x01 \x01(\r\x12\x0f\n\x07minimum\x18\x02 \x01(\x03\x12\x14\n\x07maximum\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\n\n\x08_maximum\"Z\n\x04Loss\x12%\n\x04name\x18\x01 \x01(\x0e\x32\x15.leaveout.v1.LossNameH\x00\x12#\n\x05graph\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.GraphH\x00\x42\x06\n\x04kind\"^\n\x07Penalty\x12(\n\x02l2\x18\x01 \x03(\x0b\x32\x1c.leaveout.v1.Penalty.L2Entry\x1a)\n\x07L2Entry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xdd\x03\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12!\n\x05state\x18\x03 \x01(\x0e\x32\x12.leaveout.v1.State\x12\x0c\n\x04rows\x18\x04 \x01(\x03\x12\x12\n\nparameters\x18\x05 \x01(\x03\x12\"\n\x06inputs\x18\x06 \x03(\x0b\x32\x12.leaveout.v1.Input\x12$\n\x07\x63lasses\x18\x07 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0c\n\x04loss\x18\x08 \x01(\t\x12\x10\n\x08measures\x18\t \x03(\t\x12#\n\x06regime\x18\n \x01(\x0e\x32\x13.leaveout.v1.Regime\x12)\n\tcurvature\x18\x0b \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12%\n\x07penalty\x18\x0c \x01(\x0b\x32\x14.leaveout.v1.Penalty\x12\x0f\n\x07\x64\x61mping\x18\r \x01(\x01\x12\x15\n\x08\x64istance\x18\x0e \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\x0f \x01(\t\x12\r\n\x05index\x18\x10 \x01(\t\x12\x13\n\x0bindex_bytes\x18\x11 \x01(\x03\x12\r\n\x05notes\x18\x12 \x03(\t\x12\x13\n\x0btemperature\x18\x13 \x01(\x01\x42\x0b\n\t_distance\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"v\n\x14RegisterModelRequest\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.leaveout.v1.RegisterHeaderH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.leaveout.v1.BlobChunkH\x00\x42\x06\n\x04part\"D\n\x0eRegisterHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.leaveout.v1.ModelSpec\")\n\tBlobChunk\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"=\n\x15RegisterModelResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"9\n\x11WatchModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\"f\n\x12WatchModelResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\x03\x12\r\n\x05total\x18\x03 \x01(\x03\x12$\n\x04info\x18\x04 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"7\n\x0fGetModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\"8\n\x10GetModelResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"\x13\n\x11ListModelsRequest\":\n\x12ListModelsResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"I\n\x12\x44\x65leteModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x14\n\x0c\x61ll_versions\x18\x03 \x01(\x08\"\'\n\x13\x44\x65leteModelResponse\x12\x10\n\x08versions\x18\x01 \x03(\t*\xa9\x01\n\x08LossName\x12\x19\n\x15LOSS_NAME_UNSPECIFIED\x10\x00\x12\x11\n\rLOSS_NAME_MSE\x10\x01\x12\x1b\n\x17LOSS_NAME_CROSS_ENTROPY\x10\x02\x12\"\n\x1eLOSS_NAME_BINARY_CROSS_ENTROPY\x10\x03\x12\x15\n\x11LOSS_NAME_POISSON\x10\x04\x12\x17\n\x13LOSS_NAME_CAUSAL_LM\x10\x05*P\n\tCurvature\x12\x19\n\x15\x43URVATURE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43URVATURE_EXACT\x10\x01\x12\x13\n\x0f\x43URVATURE_EKFAC\x10\x02*C\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_BUILDING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x32\x86\x04\n\x0cModelService\x12_\n\x10\x46indMissingBlobs\x12$.leaveout.v1.FindMissingBlobsRequest\x1a%.leaveout.v1.FindMissingBlobsResponse\x12X\n\rRegisterModel\x12!.leaveout.v1.RegisterModelRequest\x1a\".leaveout.v1.RegisterModelResponse(\x01\x12O\n\nWatchModel\x12\x1e.leaveout.v1.WatchModelRequest\x1a\x1f.leaveout.v1.WatchModelResponse0\x01\x12G\n\x08GetModel\x12\x1c.leaveout.v1.GetModelRequest\x1a\x1d.leaveout.v1.GetModelResponse\x12O\n\nListModels\x12\x1e.leaveout.v1.ListModelsRequest\x1a\x1f.leaveout.v1.ListModelsResponse0\x01\x12P\n\x0b\x44\x65leteModel\x12\x1f.leaveout.v1.DeleteModelRequest\x1a .leaveout.v1.DeleteModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,12 +37,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELSPEC_MEASURESENTRY']._serialized_options = b'8\001'
   _globals['_PENALTY_L2ENTRY']._loaded_options = None
   _globals['_PENALTY_L2ENTRY']._serialized_options = b'8\001'
-  _globals['_LOSSNAME']._serialized_start=2290
-  _globals['_LOSSNAME']._serialized_end=2459
-  _globals['_CURVATURE']._serialized_start=2461
-  _globals['_CURVATURE']._serialized_end=2541
-  _globals['_STATE']._serialized_start=2543
-  _globals['_STATE']._serialized_end=2610
+  _globals['_LOSSNAME']._serialized_start=2311
+  _globals['_LOSSNAME']._serialized_end=2480
+  _globals['_CURVATURE']._serialized_start=2482
+  _globals['_CURVATURE']._serialized_end=2562
+  _globals['_STATE']._serialized_start=2564
+  _globals['_STATE']._serialized_end=2631
   _globals['_MODELSPEC']._serialized_start=98
   _globals['_MODELSPEC']._serialized_end=577
   _globals['_MODELSPEC_MEASURESENTRY']._serialized_start=498
@@ -58,35 +58,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PENALTY_L2ENTRY']._serialized_start=927
   _globals['_PENALTY_L2ENTRY']._serialized_end=968
   _globals['_MODELINFO']._serialized_start=971
-  _globals['_MODELINFO']._serialized_end=1427
-  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_start=1429
-  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_end=1471
-  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_start=1473
-  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_end=1516
-  _globals['_REGISTERMODELREQUEST']._serialized_start=1518
-  _globals['_REGISTERMODELREQUEST']._serialized_end=1636
-  _globals['_REGISTERHEADER']._serialized_start=1638
-  _globals['_REGISTERHEADER']._serialized_end=1706
-  _globals['_BLOBCHUNK']._serialized_start=1708
-  _globals['_BLOBCHUNK']._serialized_end=1749
-  _globals['_REGISTERMODELRESPONSE']._serialized_start=1751
-  _globals['_REGISTERMODELRESPONSE']._serialized_end=1812
-  _globals['_WATCHMODELREQUEST']._serialized_start=1814
-  _globals['_WATCHMODELREQUEST']._serialized_end=1871
-  _globals['_WATCHMODELRESPONSE']._serialized_start=1873
-  _globals['_WATCHMODELRESPONSE']._serialized_end=1975
-  _globals['_GETMODELREQUEST']._serialized_start=1977
-  _globals['_GETMODELREQUEST']._serialized_end=2032
-  _globals['_GETMODELRESPONSE']._serialized_start=2034
-  _globals['_GETMODELRESPONSE']._serialized_end=2090
-  _globals['_LISTMODELSREQUEST']._serialized_start=2092
-  _globals['_LISTMODELSREQUEST']._serialized_end=2111
-  _globals['_LISTMODELSRESPONSE']._serialized_start=2113
-  _globals['_LISTMODELSRESPONSE']._serialized_end=2171
-  _globals['_DELETEMODELREQUEST']._serialized_start=2173
-  _globals['_DELETEMODELREQUEST']._serialized_end=2246
-  _globals['_DELETEMODELRESPONSE']._serialized_start=2248
-  _globals['_DELETEMODELRESPONSE']._serialized_end=2287
-  _globals['_MODELSERVICE']._serialized_start=2613
-  _globals['_MODELSERVICE']._serialized_end=3131
+  _globals['_MODELINFO']._serialized_end=1448
+  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_start=1450
+  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_end=1492
+  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_start=1494
+  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_end=1537
+  _globals['_REGISTERMODELREQUEST']._serialized_start=1539
+  _globals['_REGISTERMODELREQUEST']._serialized_end=1657
+  _globals['_REGISTERHEADER']._serialized_start=1659
+  _globals['_REGISTERHEADER']._serialized_end=1727
+  _globals['_BLOBCHUNK']._serialized_start=1729
+  _globals['_BLOBCHUNK']._serialized_end=1770
+  _globals['_REGISTERMODELRESPONSE']._serialized_start=1772
+  _globals['_REGISTERMODELRESPONSE']._serialized_end=1833
+  _globals['_WATCHMODELREQUEST']._serialized_start=1835
+  _globals['_WATCHMODELREQUEST']._serialized_end=1892
+  _globals['_WATCHMODELRESPONSE']._serialized_start=1894
+  _globals['_WATCHMODELRESPONSE']._serialized_end=1996
+  _globals['_GETMODELREQUEST']._serialized_start=1998
+  _globals['_GETMODELREQUEST']._serialized_end=2053
+  _globals['_GETMODELRESPONSE']._serialized_start=2055
+  _globals['_GETMODELRESPONSE']._serialized_end=2111
+  _globals['_LISTMODELSREQUEST']._serialized_start=2113
+  _globals['_LISTMODELSREQUEST']._serialized_end=2132
+  _globals['_LISTMODELSRESPONSE']._serialized_start=2134
+  _globals['_LISTMODELSRESPONSE']._serialized_end=2192
+  _globals['_DELETEMODELREQUEST']._serialized_start=2194
+  _globals['_DELETEMODELREQUEST']._serialized_end=2267
+  _globals['_DELETEMODELRESPONSE']._serialized_start=2269
+  _globals['_DELETEMODELRESPONSE']._serialized_end=2308
+  _globals['_MODELSERVICE']._serialized_start=2634
+  _globals['_MODELSERVICE']._serialized_end=3152
 # @@protoc_insertion_point(module_scope)

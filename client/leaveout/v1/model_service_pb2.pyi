@@ -370,6 +370,7 @@ class ModelInfo(google.protobuf.message.Message):
     INDEX_FIELD_NUMBER: builtins.int
     INDEX_BYTES_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    TEMPERATURE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it was registered under."""
     version: builtins.str
@@ -396,6 +397,10 @@ class ModelInfo(google.protobuf.message.Message):
     """How training gradients are held: "whole", "factored", or "none" if each query passes over the rows."""
     index_bytes: builtins.int
     """The size of the training gradients."""
+    temperature: builtins.float
+    """The softmax temperature of the training loss's gradients and curvature. It is 1 unless the regime
+    is proximal and the server chose the damping.
+    """
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Input]:
         """The inputs that queries must have."""
@@ -437,9 +442,10 @@ class ModelInfo(google.protobuf.message.Message):
         index: builtins.str = ...,
         index_bytes: builtins.int = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        temperature: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_distance", b"_distance", "classes", b"classes", "distance", b"distance", "penalty", b"penalty"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "regime", b"regime", "rows", b"rows", "state", b"state", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "regime", b"regime", "rows", b"rows", "state", b"state", "temperature", b"temperature", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_distance", b"_distance"]) -> typing.Literal["distance"] | None: ...
 
 global___ModelInfo = ModelInfo

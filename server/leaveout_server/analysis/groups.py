@@ -11,10 +11,20 @@ from leaveout.errors import InvalidArgument
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.influence import NO_GRADIENT, to_host
 from leaveout_server.analysis.question import UNSEEN, Posed, Question
-from leaveout_server.analysis.removal import NO_MINIMUM, Downdate, Method, refit
+from leaveout_server.curvature.fit import Fit
+from leaveout_server.analysis.removal import (
+    NO_MINIMUM,
+    NO_SOLUTION,
+    REFIT_TOLERANCE,
+    Downdate,
+    Method,
+    newton_by_products,
+    refit,
+)
 
 LOST = "only the removed rows decide a direction of the parameters that this depends on; add a penalty"
-_TOLERANCE = 1e-9
+_REFINING_STEPS = 4
+_MOST_REFINING_PRODUCTS = 1e11
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,15 @@ class GroupEffects:
     undefined: dict[int, str]
 
 
+def _best_method(fit: Fit) -> Method:
+    """Away from an optimum these matched real retraining best; docs/benchmarks.md has the figures."""
+    if fit.at_optimum:
+        return Method.REFIT
+    if fit.inverse.exact or fit.settled:
+        return Method.NEWTON
+    return Method.REFINED_STEP if fit.objective.pass_products <= _MOST_REFINING_PRODUCTS else Method.FIRST_ORDER
+
+
 class Group:
     """The weights' step on removing the rows `numbers`."""
 
@@ -37,8 +56,8 @@ class Group:
         if len(numbers) == len(objective.rows):
             raise InvalidArgument("leaving out every training row leaves nothing to fit; keep at least one")
         if method is Method.AUTO:
-            method = Method.REFIT if fit.at_optimum else Method.NEWTON
-        self.method, self.converged = method, True
+            method = _best_method(fit)
+        self.method, self._failure = method, ""
         self.step = torch.zeros_like(objective.theta)
         self._lost = self.step.new_zeros(0, len(self.step))  # of unit length by the curvature
         if not len(numbers):
@@ -47,16 +66,26 @@ class Group:
         self.step = fit.inverse.solve(gradient)[0]
         if method is Method.FIRST_ORDER:
             return
-        downdate = self._downdate(numbers)
-        self._lost = downdate.directions[downdate.lost]
-        if method is Method.NEWTON:
-            self.step = self.step + downdate.correction(gradient)[0]
+        if method is Method.REFINED_STEP:
+            self.step = fit.refine(gradient, _REFINING_STEPS).vectors[0]
             return
-        kept = torch.ones(len(objective.rows), dtype=torch.bool, device="cpu").index_fill_(0, numbers, False)
-        steps, reached = refit(
-            engine, lambda _, rows: kept[rows][None], loss, gradient, downdate.precondition, _TOLERANCE
-        )
-        self.step, self.converged = steps[0], bool(reached)
+        remains = torch.ones(len(objective.rows), dtype=torch.bool, device="cpu").index_fill_(0, numbers, False)
+
+        def kept(which: Tensor, rows: Tensor) -> Tensor:
+            return remains[rows][None]
+
+        downdate = self._downdate(numbers) if fit.inverse.exact else None
+        if downdate:
+            self._lost = downdate.directions[downdate.lost]
+        if method is Method.REFIT:
+            precondition = downdate.precondition if downdate else lambda vectors, _: fit.inverse.solve(vectors)
+            (self.step,), reached = refit(engine, kept, loss, gradient, precondition, REFIT_TOLERANCE)
+            self._failure = "" if reached else NO_MINIMUM
+        elif downdate:
+            self.step = self.step + downdate.correction(gradient)[0]
+        else:
+            (self.step,), reached = newton_by_products(fit, gradient, kept)
+            self._failure = "" if reached else NO_SOLUTION
 
     def _downdate(self, numbers: Tensor) -> Downdate:
         fit = self._engine.fit
@@ -84,7 +113,7 @@ class Group:
                 change = posed.under(moved) - posed.under(network)
             reasons = {
                 NO_GRADIENT: ~change.isfinite(),
-                NO_MINIMUM: torch.full_like(change, not self.converged) > 0,
+                self._failure: torch.full_like(change, bool(self._failure)) > 0,
             }
             if fit.inverse.singular or len(self._lost):
                 flat = posed.gradients.flat()[:, 0]
@@ -106,7 +135,7 @@ class Group:
         """Each parameter's name and change, and why any of it is NaN."""
         sizes = self._lost.abs()
         lost = (sizes > 1e-6 * sizes.amax(1, keepdim=True)).any(0)
-        step = self.step.masked_fill(lost | (not self.converged), torch.nan)
+        step = self.step.masked_fill(lost | bool(self._failure), torch.nan)
         for name, change in self._engine.given.layout.unflatten(step).items():
-            reason = (LOST if self.converged else NO_MINIMUM) if change.isnan().any() else ""
+            reason = (self._failure or LOST) if change.isnan().any() else ""
             yield name, to_host(change), reason

@@ -1,38 +1,22 @@
 """What each training row's own prediction would be had it been left out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from leaveout_server.analysis.approximate import approximate_leave_one_out
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.analysis.influence import to_host
-from leaveout_server.analysis.removal import NO_MINIMUM, Downdate, Method, refit
-from leaveout_server.curvature.minimise import HISTORY
+from leaveout_server.analysis.removal import NO_MINIMUM, REFIT_TOLERANCE, Downdate, Method
+from leaveout_server.analysis.row_effects import RowEffects, refit_each, row_effects
+from leaveout_server.curvature.ekfac import KroneckerInverse
 from leaveout_server.curvature.objective import by_row
 from leaveout_server.graph.rows import Batch
 
-MOST_OUTPUTS = 65536
 _LEVERAGE_ONE = "the row has leverage 1: it alone decides a direction of the parameters, so no refit can predict it"
 # On a log scale the Newton step's relative error is at most about half of how far it moves the outputs.
 _TRUSTED_MOVE = 0.01
 _AUTO_TOLERANCE = 3e-4
-_REFIT_TOLERANCE = 1e-9
-
-
-@dataclass(frozen=True)
-class RowEffects:
-    """The results for a batch of rows, on the host. `methods` holds values of Method."""
-
-    rows: np.ndarray
-    losses: np.ndarray
-    loo_losses: np.ndarray
-    loo_outputs: np.ndarray | None
-    leverages: np.ndarray
-    methods: np.ndarray
-    undefined: dict[int, str]
 
 
 class _Steps:
@@ -43,7 +27,6 @@ class _Steps:
         network, loss = fit.objective.network, fit.objective.loss
         trace = network.trace(batch)
         self.outputs = trace.outputs
-        self.losses = loss.values(self.outputs, batch)
         slopes = loss.gradients(self.outputs, batch)[:, None]
         roots = loss.roots(self.outputs, batch)
         both = trace.gradients(
@@ -97,62 +80,32 @@ def _needs_refit(engine: Engine, batch: Batch, steps: _Steps, method: Method) ->
 
 def _effects(engine: Engine, batch: Batch, method: Method) -> RowEffects:
     objective = engine.fit.objective
-    steps = _Steps(engine, batch)
+    steps, loss = _Steps(engine, batch), objective.loss.plain
     first_order = method is Method.FIRST_ORDER
     refitted = _needs_refit(engine, batch, steps, method)
     step, failed = (steps.first_order if first_order else steps.newton).clone(), torch.zeros_like(refitted)
-    together = min(512, objective.rows.fitting((3 * HISTORY + 12) * objective.theta.nbytes))
-    for places in refitted.nonzero()[:, 0].split(together) if refitted.any() else ():
-        removed = batch.numbers[places.cpu()]
-        step[places], reached = refit(
-            engine,
-            lambda which, numbers, removed=removed: removed[which, None] != numbers,  # type: ignore[misc]
-            (steps.losses * batch.weights)[places],
-            steps.gradients[places],
-            lambda vectors, which, places=places: steps.downdate.precondition(vectors, places[which]),  # type: ignore[misc]
-            _AUTO_TOLERANCE if method is Method.AUTO else _REFIT_TOLERANCE,
+    if len(chosen := refitted.nonzero()[:, 0]):
+        tolerance = _AUTO_TOLERANCE if method is Method.AUTO else REFIT_TOLERANCE
+        step[chosen], reached = refit_each(
+            engine, batch, chosen, steps.outputs, steps.gradients, steps.downdate.precondition, tolerance
         )
-        failed[places] = ~reached
+        failed[chosen] = ~reached
 
+    losses = loss.values(steps.outputs, batch)
     outputs = objective.network.own_outputs_at(objective.theta + step, batch)
     if first_order:
-        change = torch.linalg.vecdot(steps.gradients, step) / torch.where(batch.weights > 0, batch.weights, 1)
+        own = objective.network.trace(batch).gradients_of(lambda live: loss.values(live, batch))[1]
+        change = torch.linalg.vecdot(own.flat()[:, 0], step)
     else:
-        change = objective.loss.values(outputs, batch) - steps.losses
+        change = loss.values(outputs, batch) - losses
     # A change smaller than rounding can come out with either sign.
-    change = change * (change.abs() > 16 * torch.finfo(change.dtype).eps * steps.losses.abs())
+    change = change * (change.abs() > 16 * torch.finfo(change.dtype).eps * losses.abs())
     reasons = {_LEVERAGE_ONE: steps.undefined, NO_MINIMUM: failed}
     methods = torch.where(refitted, Method.REFIT.value, (Method.FIRST_ORDER if first_order else Method.NEWTON).value)
-    return row_effects(batch, steps.losses, steps.losses + change, outputs, steps.downdate.leverage, methods, reasons)
-
-
-def row_effects(
-    batch: Batch,
-    losses: Tensor,
-    loo_losses: Tensor,
-    outputs: Tensor,
-    leverages: Tensor,
-    methods: Tensor,
-    reasons: dict[str, Tensor],
-) -> RowEffects:
-    """Moves results to the host, with NaN for the rows that a reason applies to."""
-    overflowed = ~(loo_losses + outputs.reshape(len(batch), -1).sum(1)).isfinite()
-    rows, undefined = batch.numbers.numpy(), dict[int, str]()
-    for reason, applies in {"the estimate overflows; use the method 'refit'": overflowed, **reasons}.items():
-        undefined |= dict.fromkeys(rows[to_host(applies)].tolist(), reason)
-        loo_losses = loo_losses.masked_fill(applies, torch.nan)
-        outputs = outputs.masked_fill(by_row(applies, outputs), torch.nan)
-    kept_outputs = to_host(outputs) if outputs[0].numel() <= MOST_OUTPUTS else None
-    return RowEffects(
-        rows,
-        to_host(losses),
-        to_host(loo_losses),
-        kept_outputs,
-        to_host(leverages),
-        to_host(methods),
-        undefined,
-    )
+    return row_effects(batch, losses, losses + change, outputs, steps.downdate.leverage, methods, reasons)
 
 
 def leave_one_out(engine: Engine, numbers: Tensor | None, method: Method) -> Iterator[RowEffects]:
+    if isinstance(inverse := engine.fit.inverse, KroneckerInverse):
+        return approximate_leave_one_out(engine, inverse, numbers, method)
     return engine.fit.objective.rows.map(lambda batch: _effects(engine, batch, method), _row_bytes(engine), numbers)

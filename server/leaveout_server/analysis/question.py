@@ -67,7 +67,7 @@ def ask(engine: Engine, choice: MeasureChoice, queries: Rows | None) -> Question
 
 
 def _resolve(engine: Engine, choice: str | int | None, query: Batch) -> tuple[str, Measure]:
-    loss = engine.fit.objective.loss
+    loss = engine.fit.objective.loss.plain
     if choice is None:
         if query.targets is not None or not loss.needs_targets:
             choice = "loss"

@@ -9,8 +9,18 @@ from torch import Tensor
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.curvature.minimise import Problems, minimise
+from leaveout_server.curvature.objective import Kept
 
 NO_MINIMUM = "the refit did not converge; without these rows the objective may have no minimum, so add a penalty"
+NO_SOLUTION = "conjugate gradients did not converge on the Newton step; raise the damping"
+REFIT_TOLERANCE = 1e-9
+_MOST_NEWTON_PRODUCTS = 500
+
+
+def newton_by_products(fit: Fit, gradients: Tensor, kept: Kept) -> tuple[Tensor, Tensor]:
+    """The Newton steps where the inverse is only approximate, and which of them were solved for."""
+    solution = fit.refine(gradients, _MOST_NEWTON_PRODUCTS, kept)
+    return solution.vectors, solution.residuals <= 1e-3
 
 
 class Method(Enum):
@@ -18,6 +28,8 @@ class Method(Enum):
     FIRST_ORDER = 1
     NEWTON = 2
     REFIT = 3
+    CAPPED_NEWTON = 4
+    REFINED_STEP = 5
 
 
 class Downdate:
@@ -52,7 +64,7 @@ def _along(directions: Tensor, gains: Tensor, vectors: Tensor) -> Tensor:
 
 def refit(
     engine: Engine,
-    kept: Callable[[Tensor, Tensor], Tensor],
+    kept: Kept,
     losses: Tensor,
     gradients: Tensor,
     precondition: Callable[[Tensor, Tensor], Tensor],
@@ -60,8 +72,7 @@ def refit(
 ) -> tuple[Tensor, Tensor]:
     """Minimises the objective without each problem's rows. Returns the steps, and which converged.
 
-    `losses` and `gradients` are the removed rows' own, with w/n. `kept` takes the positions of some
-    problems and some row numbers, and says which rows each problem keeps.
+    `losses` and `gradients` are the removed rows' own, with w/n.
     """
     fit, known = engine.fit, engine.remembered
     objective, start = fit.objective, fit.objective.theta
@@ -70,7 +81,7 @@ def refit(
 
     def evaluate(thetas: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
         # At an optimum the slope and the damping are zero, and this is the objective itself.
-        values, slopes = objective.value_and_gradient(thetas, lambda numbers: kept(which.cpu(), numbers))
+        values, slopes = objective.value_and_gradient(thetas, lambda numbers: kept(which, numbers))
         moved = thetas - start
         pull = fit.damping * moved
         return values + torch.linalg.vecdot(pull / 2 - known["slope"], moved), slopes - known["slope"] + pull

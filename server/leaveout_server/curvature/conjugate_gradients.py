@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-Operator = Callable[[Tensor], Tensor]
-
 
 @dataclass(frozen=True)
 class Solution:
@@ -17,8 +15,16 @@ class Solution:
     converged: Tensor
 
 
-def conjugate_gradients(multiply: Operator, precondition: Operator, targets: Tensor, most_steps: int) -> Solution:
-    """Starting from 0, each step lowers the error in the matrix's own norm, so stopping early is safe."""
+def conjugate_gradients(
+    multiply: Callable[[Tensor, Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    most_steps: int,
+) -> Solution:
+    """Starting from 0, each step lowers the error in the matrix's own norm, so stopping early is safe.
+
+    `multiply` also takes the positions of its vectors among the targets.
+    """
     tolerance = 1e-10 if targets.dtype == torch.float64 else 1e-5
     # Gradients of confident predictions are so small that their squares underflow.
     sizes = targets.abs().amax(1, keepdim=True).clamp_min(torch.finfo(targets.dtype).tiny)
@@ -33,7 +39,7 @@ def conjugate_gradients(multiply: Operator, precondition: Operator, targets: Ten
         if not len(active):
             break
         along = direction[active]
-        image = multiply(along)
+        image = multiply(along, active)
         curvature = torch.linalg.vecdot(along, image)
         sound = (curvature > 0) & curvature.isfinite()
         length = torch.where(sound, energy[active] / curvature, 0)[:, None]

@@ -117,6 +117,9 @@ class ParameterSpace:
             columns.copy_(objective.hessian_product(columns))
         return cls((matrix + matrix.mT) / 2)
 
+    def multiply(self, vectors: Tensor) -> Tensor:
+        return vectors @ self._matrix
+
     def diagonal(self) -> Tensor:
         return self._matrix.diagonal()
 

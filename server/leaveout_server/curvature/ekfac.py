@@ -9,8 +9,9 @@ from torch import Tensor
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.graph.layout import Layer, Layout
+from leaveout_server.graph.network import as_gradients
 from leaveout_server.graph.rows import Batch, Shelf, Tensors, digest, shelved
-from leaveout_server.graph.terms import Basis, Gradients, Whole
+from leaveout_server.graph.terms import Basis, Gradients, total
 
 # A side wider than this keeps its own axes as its basis, so memory grows with the layer and not its square.
 WIDEST_SIDE = 4200
@@ -27,11 +28,11 @@ def samples_per_row(objective: Objective) -> int | None:
     """None where the exact Fisher, with one backward pass for each output, is affordable."""
     rows, rank = len(objective.rows), objective.rank
     samples = min(8, -(-_ENOUGH_SAMPLES // rows))
-    size = objective.network.footprint(objective.rows.first)
-    cheap = all(size.single) or rows * rank * size.products <= _EXACT_PRODUCTS
+    single = all(objective.network.footprint(objective.rows.first).single)
+    cheap = single or rank * objective.pass_products <= _EXACT_PRODUCTS
     if rank == 1 or (cheap and rank <= _MOST_EXACT_OUTPUTS):
         return None
-    return samples if rows * samples * size.products <= _EXACT_PRODUCTS else 1
+    return samples if samples * objective.pass_products <= _EXACT_PRODUCTS else 1
 
 
 def describe(objective: Objective) -> list[str]:
@@ -107,6 +108,8 @@ def _eigenvectors(factor: Tensor) -> Tensor:
 
 
 class KroneckerInverse(Inverse):
+    """In the rotated basis it is diag(reciprocals) − Dᵀ D, where the few rows of D are the `deflation`."""
+
     exact = False
 
     def __init__(self, layout: Layout, state: Tensors) -> None:
@@ -114,6 +117,7 @@ class KroneckerInverse(Inverse):
         self.bases = Bases.from_state(state, layout)
         self.reciprocals = layout.matrices(state["reciprocals"])
         self.eigenvalues = layout.matrices(state["eigenvalues"])
+        self.deflation, self.scale = state["deflation"], float(state["scale"])
 
     @classmethod
     def damped(cls, layout: Layout, bases: Tensors, eigenvalues: Tensor, added: Tensor) -> "KroneckerInverse":
@@ -121,28 +125,70 @@ class KroneckerInverse(Inverse):
         reciprocals = []
         sides = Bases.from_state(bases, layout).sides
         for values, extra, (_, basis) in zip(layout.matrices(eigenvalues), layout.matrices(added), sides, strict=True):
-            total = values + (extra[:, :1] if basis is None else extra[:, :1] @ basis.square())
+            sums = values + (extra[:, :1] if basis is None else extra[:, :1] @ basis.square())
             # With nothing added, a direction that the data never sees holds only rounding errors.
-            seen = (total > torch.finfo(total.dtype).eps ** 1.5 * total.max()) | (extra[:, :1].amin() > 0)
-            reciprocals.append(torch.where(seen, 1 / total, 0))
-        return cls(layout, {**bases, "eigenvalues": eigenvalues, "reciprocals": layout.join(reciprocals)})
+            seen = (sums > torch.finfo(sums.dtype).eps ** 1.5 * sums.max()) | (extra[:, :1].amin() > 0)
+            reciprocals.append(torch.where(seen, 1 / sums, 0))
+        plain = {"deflation": eigenvalues.new_zeros(0, layout.size), "scale": eigenvalues.new_ones(())}
+        return cls(layout, {**bases, **plain, "eigenvalues": eigenvalues, "reciprocals": layout.join(reciprocals)})
+
+    def deflated(self, whitened: Tensor) -> "KroneckerInverse":
+        deflation = whitened * self._state["reciprocals"].sqrt()
+        return KroneckerInverse(self._layout, self._state | {"deflation": deflation})
+
+    def scaled(self, factor: float) -> "KroneckerInverse":
+        powers = {"reciprocals": 1, "scale": 1, "deflation": 0.5}
+        changed = {name: self._state[name] * factor**power for name, power in powers.items()}
+        return KroneckerInverse(self._layout, self._state | changed)
 
     def rotate(self, gradients: Gradients) -> Gradients:
         return self.bases.rotate(gradients)
 
+    def _rotate_back(self, rotated: Tensor) -> Tensor:
+        terms = self._wrapped(rotated).terms
+        backs = ([None if basis is None else basis.mT for basis in sides] for sides in self.bases.sides)
+        matrices = [term.rotated(*back).whole() for term, back in zip(terms, backs, strict=True)]
+        return self._layout.join(matrices).reshape(rotated.shape)
+
+    def _wrapped(self, vectors: Tensor) -> Gradients:
+        return as_gradients(self._layout, vectors.reshape(-1, self._layout.size))
+
+    def whiten(self, vectors: Tensor) -> Tensor:
+        """Takes [q, parameters] to where the Kronecker approximation is the identity."""
+        return self.rotate(self._wrapped(vectors)).flat()[:, 0] * self._state["reciprocals"].sqrt()
+
+    def unwhiten(self, vectors: Tensor) -> Tensor:
+        """The transpose of `whiten`."""
+        return self._rotate_back(vectors * self._state["reciprocals"].sqrt())
+
+    def _solve_flat(self, rotated: Gradients) -> Tensor:
+        flat = rotated.flat()
+        solved = flat * self._state["reciprocals"]
+        if len(self.deflation):
+            solved.flatten(0, 1).addmm_(flat.flatten(0, 1) @ self.deflation.mT, self.deflation, alpha=-1)
+        return solved
+
     def solve_rotated(self, rotated: Gradients, layout: Layout) -> list[Tensor]:
-        return [term.whole()[:, 0] * scale for term, scale in zip(rotated.terms, self.reciprocals, strict=True)]
+        return layout.matrices(self._solve_flat(rotated)[:, 0])
 
     def solve_rows(self, gradients: Gradients, layout: Layout) -> Tensor:
-        solved = []
-        for term, scale, sides in zip(gradients.terms, self.reciprocals, self.bases.sides, strict=True):
-            back = [None if basis is None else basis.mT for basis in sides]
-            solved.append(Whole(term.rotated(*sides).whole() * scale).rotated(*back).value)
-        return layout.join(solved)
+        return self._rotate_back(self._solve_flat(self.rotate(gradients)))
 
     def solve(self, vectors: Tensor) -> Tensor:
-        matrices = self._layout.matrices(vectors.reshape(-1, 1, vectors.shape[-1]))
-        return self.solve_rows(Gradients([Whole(x) for x in matrices]), self._layout).reshape(vectors.shape)
+        return self.solve_rows(self._wrapped(vectors), self._layout).reshape(vectors.shape)
+
+    def deflated_parts(self, rotated: Gradients) -> Tensor:
+        """D times each gradient: [b, c, rows of D]."""
+        if not len(self.deflation):
+            return self.deflation.new_zeros(*rotated.counts, 0)
+        return rotated.dot(self._layout.matrices(self.deflation))
+
+    def products_with_first(self, rotated: Gradients) -> Tensor:
+        """For each row's gradients g, every gᶜ H⁻¹ g⁰: [b, c]."""
+        pairs = zip(rotated.terms, self.reciprocals, strict=True)
+        products = total([term.products_with_first(scale) for term, scale in pairs])
+        parts = self.deflated_parts(rotated)
+        return products - torch.linalg.vecdot(parts, parts[:, :1])
 
     def state(self) -> Tensors:
         return self._state

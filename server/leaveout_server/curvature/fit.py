@@ -1,23 +1,25 @@
 """Computes a model's regime, penalty, damping and inverse curvature, and saves and restores them."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from leaveout.errors import InvalidArgument
+from leaveout_server.curvature import defaults
+from leaveout_server.curvature.calibration import calibrate
 from leaveout_server.curvature.conjugate_gradients import Solution, conjugate_gradients
-from leaveout_server.curvature.damping import default_damping
 from leaveout_server.curvature.dense import DenseInverse
 from leaveout_server.curvature.ekfac import KroneckerInverse, describe, eigendecompose
 from leaveout_server.curvature.inverse import Inverse
-from leaveout_server.curvature.objective import Objective
+from leaveout_server.curvature.objective import Kept, Objective
 from leaveout_server.curvature.optimum import find_optimum, gauss_newton_space, in_row_space
 from leaveout_server.curvature.penalty import Guess, guess_penalties
 from leaveout_server.curvature.row_space import RowSpaceInverse
 from leaveout_server.curvature.survey import survey
+from leaveout_server.graph.losses import Softened
 from leaveout_server.graph.rows import Shelf, Tensors, digest, shelved
 
 # What "auto" will spend on exact curvature, in multiplications. A linear model is worth more: it has
@@ -44,23 +46,32 @@ class Fit:
     l2: Mapping[str, float]
     damping: float
     distance: float | None  # from the given weights to the minimum, if there is one
+    settled: bool = True  # the weights are stationary, even if no exact curvature has confirmed a minimum
 
     @property
     def at_optimum(self) -> bool:
         return self.distance is not None
 
-    @cached_property
+    @property
+    def temperature(self) -> float:
+        return self.objective.loss.temperature if isinstance(self.objective.loss, Softened) else 1.0
+
+    @functools.cached_property
     def digest(self) -> str:
         return digest(self.state())
 
-    def multiply(self, directions: Tensor) -> Tensor:
-        """The true curvature, which `inverse` inverts or approximates, times [q, parameters]."""
+    def refine(self, gradients: Tensor, most_steps: int, kept: Kept | None = None) -> Solution:
+        """Solves with the true curvature, which `inverse` inverts or approximates, of the rows that are `kept`."""
         objective = self.objective
-        product = objective.hessian_product if self.at_optimum else objective.gauss_newton_product
-        return product(directions) + (objective.l2 + self.damping) * directions
 
-    def refine(self, gradients: Tensor, most_steps: int) -> Solution:
-        return conjugate_gradients(self.multiply, self.inverse.solve, gradients, most_steps)
+        def multiply(directions: Tensor, which: Tensor) -> Tensor:
+            if self.at_optimum:
+                product = objective.hessian_product(directions)
+            else:
+                product = objective.gauss_newton_product(directions, kept and functools.partial(kept, which))
+            return product + (objective.l2 + self.damping) * directions
+
+        return conjugate_gradients(multiply, self.inverse.solve, gradients, most_steps)
 
     def notes(self) -> list[str]:
         notes = [] if self.objective.rows.uniform else ["the graph cannot be vectorised, so it runs row by row"]
@@ -70,10 +81,15 @@ class Fit:
             notes.append("the rows leave some directions free; answers that depend on one are undefined")
         if isinstance(self.inverse, KroneckerInverse):
             notes += describe(self.objective)
+            if count := len(self.inverse.deflation):
+                notes.append(f"{count} directions in which EK-FAC understates the curvature are corrected")
+            if self.inverse.scale != 1:
+                notes.append(f"EK-FAC's inverse is scaled by {self.inverse.scale:.3g} to match the true curvature")
         return notes
 
     def state(self) -> Tensors:
-        numbers = {"damping": self.damping, **{f"l2/{name}": value for name, value in self.l2.items()}}
+        numbers = {"damping": self.damping, "temperature": self.temperature, "settled": self.settled}
+        numbers |= {f"l2/{name}": value for name, value in self.l2.items()}
         state = {f"inverse/{name}": tensor for name, tensor in self.inverse.state().items()}
         if self.distance is not None:
             numbers["distance"], state["theta"] = self.distance, self.objective.theta
@@ -116,33 +132,48 @@ def load_or_fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
     objective = _penalised(objective, l2)
     if "theta" in state:
         return Fit(objective.at(state["theta"]), inverse, l2, 0.0, float(state["distance"]))
-    return Fit(objective, inverse, l2, float(state["damping"]), None)
+    objective = _softened(objective, float(state["temperature"]))
+    return Fit(objective, inverse, l2, float(state["damping"]), None, bool(state["settled"]))
 
 
 def _penalised(objective: Objective, l2: Mapping[str, float]) -> Objective:
     return replace(objective, l2=objective.network.layout.spread(l2, objective.theta))
 
 
+def _softened(objective: Objective, temperature: float) -> Objective:
+    return objective if temperature == 1 else replace(objective, loss=Softened(objective.loss, temperature))
+
+
 def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
     found = survey(objective)
     guesses = guess_penalties(objective.network, found) if settings.l2 is None else [Guess(dict(settings.l2), True)]
-    if settings.exact:
+    damping, space = settings.damping, None
+    if settings.exact and damping is None:
         space = gauss_newton_space(objective)
-        for guess in guesses if settings.damping is None else []:
+        for guess in guesses:
             penalised = _penalised(objective, guess.l2)
             objective.rows.pacer.pause("looking for the optimum")
             if optimum := find_optimum(penalised, found, space):
                 return Fit(penalised.at(optimum.theta), optimum.inverse, guess.l2, 0.0, optimum.distance)
-        diagonal = space.diagonal()
-    else:
-        bases, diagonal = eigendecompose(objective, shelf)
 
     l2 = next(guess.l2 for guess in guesses if guess.convincing)
     objective = _penalised(objective, l2)
-    damping = default_damping(objective, found, diagonal) if settings.damping is None else settings.damping
-    added = objective.l2 + damping
-    layout = objective.network.layout
-    inverse = space.inverse(added) if settings.exact else KroneckerInverse.damped(layout, bases, diagonal, added)
-    if inverse is None:
-        raise InvalidArgument(f"the curvature cannot be inverted with damping={damping:g}; raise it, or leave it unset")
-    return Fit(objective, inverse, l2, damping, None)
+    settled = defaults.is_settled(objective, found)
+    if damping is None and (temperature := defaults.default_temperature(objective, found)) != 1:
+        objective, space = _softened(objective, temperature), None
+    if settings.exact:
+        space = space or gauss_newton_space(objective)
+        if damping is None:
+            eigenvalues = defaults.spectrum(space.multiply, space.diagonal())
+            damping = defaults.default_damping(objective, found, eigenvalues, defaults.EXACT_SHARE)
+        if (inverse := space.inverse(objective.l2 + damping)) is None:
+            raise InvalidArgument(f"the curvature cannot be inverted with damping={damping:g}; raise it")
+        return Fit(objective, inverse, l2, damping, None, settled)
+
+    bases, eigenvalues = eigendecompose(objective, shelf)
+    if damping is None:
+        damping = defaults.default_damping(objective, found, eigenvalues, defaults.KRONECKER_SHARE)
+    factored = KroneckerInverse.damped(objective.network.layout, bases, eigenvalues, objective.l2 + damping)
+    if settings.damping is None:
+        factored = calibrate(objective, factored, objective.l2 + damping)
+    return Fit(objective, factored, l2, damping, None, settled)

@@ -11,6 +11,9 @@ from leaveout_server.graph.network import Network, backward
 from leaveout_server.graph.rows import Batch, Rows, seeded_signs
 from leaveout_server.graph.terms import Gradients
 
+# For the positions of some problems and some row numbers, which rows each problem keeps: [problems, rows].
+Kept = Callable[[Tensor, Tensor], Tensor]
+
 
 def by_row(values: Tensor, like: Tensor) -> Tensor:
     """One value for each row, shaped to multiply `like`."""
@@ -35,11 +38,22 @@ class Objective:
         """The columns of one row's curvature root."""
         return self.loss.rank(self.network.footprint(self.rows.first).output_shape)
 
+    @property
+    def pass_products(self) -> int:
+        """Roughly, the multiplications in one forward pass over all rows."""
+        return len(self.rows) * self.network.footprint(self.rows.first).products
+
     def at(self, theta: Tensor) -> "Objective":
         return replace(self, network=self.network.at(theta))
 
     def row_bytes(self, cotangents: int = 1, extra: int = 0) -> int:
         return self.network.row_bytes(self.rows.first, cotangents, extra)
+
+    def dot_bytes(self, cotangents: int, directions: int) -> int:
+        """For products of a row's gradients with that many directions, which may each be applied to its inputs."""
+        size = self.network.footprint(self.rows.first)
+        copies = directions if any(size.single) else min(2 * cotangents, directions)
+        return self.row_bytes(cotangents, copies * size.deltas + directions * size.looked_up)
 
     def pass_bytes(self, copies: int = 1) -> int:
         return self.network.pass_bytes(self.rows.first, copies)
@@ -94,42 +108,38 @@ class Objective:
         pull = self.l2 * thetas
         return values + (pull * thetas).sum(1) / 2, gradients + pull
 
-    def gauss_newton_product(self, directions: Tensor, numbers: Tensor | None = None) -> Tensor:
+    def gauss_newton_product(self, directions: Tensor, kept: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """The mean loss's Gauss-Newton matrix, without the penalty, times each of [q, parameters]."""
 
-        def product(batch: Batch, live: Tensor, outputs: Tensor) -> Callable[[Tensor], Tensor]:
+        def work(batch: Batch) -> list[Tensor]:
+            live = self.theta.detach().requires_grad_()
+            outputs = self.network.at(live).outputs(batch)
             # Backward of backward gives the forward product for every operator, and leaves forward mode,
             # whose state is shared by the whole process, alone.
             probe = torch.zeros_like(outputs, requires_grad=True)
             pulled = backward(outputs, [live], probe, again=True)[0]
-            curvature, weights = self.loss.curvature(outputs, batch), by_row(batch.weights, outputs)
+            curvature = self.loss.curvature(outputs, batch)
 
-            def multiply(direction: Tensor) -> Tensor:
+            def multiply(direction: Tensor, weights: Tensor) -> Tensor:
                 change = backward(pulled, [probe], direction, retain=True)[0]
-                return backward(outputs, [live], curvature(change) * weights, retain=True)[0]
+                return backward(outputs, [live], curvature(change) * by_row(weights, outputs), retain=True)[0]
 
-            return multiply
+            weights = batch.weights if kept is None else batch.weights * kept(batch.numbers).to(batch.weights)
+            return [_for_each(multiply, directions, weights.expand(len(directions), -1))]
 
-        return self._product(product, directions, numbers)
+        return self.rows.sum(work, self.pass_bytes(2 + len(directions)))[0]
 
     def hessian_product(self, directions: Tensor) -> Tensor:
         """The mean loss's Hessian, without the penalty, times each of [q, parameters]."""
 
-        def product(batch: Batch, live: Tensor, outputs: Tensor) -> Callable[[Tensor], Tensor]:
-            gradient = backward(self.loss.values(outputs, batch), [live], batch.weights, again=True)[0]
-            return lambda direction: backward(gradient, [live], direction, retain=True)[0]
-
-        return self._product(product, directions, None)
-
-    def _product(
-        self,
-        product: Callable[[Batch, Tensor, Tensor], Callable[[Tensor], Tensor]],
-        directions: Tensor,
-        numbers: Tensor | None,
-    ) -> Tensor:
         def work(batch: Batch) -> list[Tensor]:
             live = self.theta.detach().requires_grad_()
-            multiply = product(batch, live, self.network.at(live).outputs(batch))
-            return [multiply(directions[0])[None] if len(directions) == 1 else torch.vmap(multiply)(directions)]
+            losses = self.loss.values(self.network.at(live).outputs(batch), batch)
+            gradient = backward(losses, [live], batch.weights, again=True)[0]
+            return [_for_each(lambda direction: backward(gradient, [live], direction, retain=True)[0], directions)]
 
-        return self.rows.sum(work, self.pass_bytes(2 + len(directions)), numbers)[0]
+        return self.rows.sum(work, self.pass_bytes(2 + len(directions)))[0]
+
+
+def _for_each(function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
+    return function(*(x[0] for x in stacks))[None] if len(stacks[0]) == 1 else torch.vmap(function)(*stacks)

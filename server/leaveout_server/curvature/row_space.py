@@ -67,6 +67,9 @@ class RowSpace:
             filled += len(part)
         self._roots = self._roots[:filled]
 
+    def multiply(self, vectors: Tensor) -> Tensor:
+        return vectors @ self._roots.mT @ self._roots
+
     def diagonal(self) -> Tensor:
         return torch.linalg.vector_norm(self._roots, dim=0).square()
 

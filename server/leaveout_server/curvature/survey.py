@@ -15,6 +15,7 @@ class Survey:
     gradient: Tensor  # of the mean loss
     noise: Tensor  # the same sum with a random sign for each row: the size of a gradient that cancels by chance
     mean_loss: float
+    confidence: float  # the mean of exp(−loss): for a classifier, of the probability of a row's own label
     spread: float  # the standard deviation of the outputs, or of targets of the same kind if that is larger
 
 
@@ -37,12 +38,12 @@ def survey(objective: Objective) -> Survey:
         comparable = targets is not None and targets.numel() == fixed.numel()
         both = [fixed, targets if targets is not None and comparable else fixed]
         moments = [_moments(x.reshape(len(batch), -1)) for x in both]
-        return [gradient, noise, losses.detach() @ batch.weights, torch.stack(moments)]
+        return [gradient, noise, losses.detach() @ batch.weights, (-losses.detach()).exp().sum(), torch.stack(moments)]
 
-    gradient, noise, mean_loss, moments = rows.sum(work, objective.pass_bytes(), stage="checking rows")
+    gradient, noise, mean_loss, confidence, moments = rows.sum(work, objective.pass_bytes(), stage="checking rows")
     mean, square = (moments / len(rows)).unbind(1)
     spread = (square - mean.square()).clamp_min(1e-12 * square).max().sqrt()
-    return Survey(gradient, noise, float(mean_loss), float(spread))
+    return Survey(gradient, noise, float(mean_loss), float(confidence) / len(rows), float(spread))
 
 
 def _moments(flat: Tensor) -> Tensor:

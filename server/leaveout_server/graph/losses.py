@@ -35,7 +35,13 @@ class Loss:
     quadratic = False
     # Convex, and its curvature changes by at most a factor e when the outputs change by 1.
     on_log_scale = False
+    has_logits = False
     needs_targets = True
+
+    @property
+    def plain(self) -> "Loss":
+        """The loss as the user gave it."""
+        return self
 
     def values(self, outputs: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
@@ -108,7 +114,7 @@ class SquaredError(_Elementwise):
 
 class BinaryCrossEntropy(_Elementwise):
     name = "binary_cross_entropy"
-    on_log_scale = True
+    on_log_scale = has_logits = True
 
     def _each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (1 - targets) * outputs - F.logsigmoid(outputs)
@@ -140,7 +146,7 @@ class Poisson(_Elementwise):
 class _Softmax(Loss):
     """Cross-entropy at any number of positions, each with its own share of the row's loss."""
 
-    on_log_scale = True
+    on_log_scale = has_logits = True
     _class_axis: int
 
     def _labels(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -239,6 +245,26 @@ class CausalLanguageModel(_Softmax):
                 f"{list(outputs.shape[1:])} and {list(labels.shape[1:])}"
             )
         self._check_labels(labels, outputs.shape[2], batch)
+
+
+class Softened(Loss):
+    """T² loss(logits / T). The factor leaves the curvature at equal probabilities as it was."""
+
+    def __init__(self, loss: Loss, temperature: float) -> None:
+        self._loss, self.temperature = loss, temperature
+
+    @property
+    def plain(self) -> Loss:
+        return self._loss
+
+    def values(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self.temperature**2 * self._loss.values(outputs / self.temperature, batch)
+
+    def rank(self, output_shape: torch.Size) -> int:
+        return self._loss.rank(output_shape)
+
+    def root_product(self, outputs: Tensor, batch: Batch, vectors: Tensor) -> Tensor:
+        return self._loss.root_product(outputs / self.temperature, batch, vectors)
 
 
 class RowFunction:

@@ -74,6 +74,7 @@ class Footprint:
     activations: int
     recorded: int  # layer inputs, which all cotangents share
     deltas: int  # for each cotangent
+    looked_up: int  # the part of those that belongs to embedding tables
     largest_whole: int  # the largest layer whose whole gradient has to be formed
     products: int  # multiplications to form the gradient
     single: tuple[bool, ...]  # for each layer, whether its gradient is one outer product
@@ -151,20 +152,30 @@ class Network:
             )
         trace = self.trace(row)
         terms = trace.gradients(torch.ones_like(trace.outputs)[:, None]).terms
-        recorded = deltas = largest = products = 0
+        recorded = deltas = looked_up = largest = products = 0
         single = tuple(isinstance(term, Outer) and term.single for term in terms)
         for layer, term, is_single in zip(self.layout.layers, terms, single, strict=True):
-            product = getattr(term, "product", term)
+            product, lookup = getattr(term, "product", term), getattr(term, "lookup", term)
             if isinstance(product, Outer):
                 recorded += product.inputs.numel()
                 deltas += product.deltas.numel()
                 products += product.deltas.shape[3] * layer.size
-            else:
-                deltas += term.deltas.numel() if isinstance(term, Lookup) else layer.size
+            looked_up += lookup.deltas.numel() if isinstance(lookup, Lookup) else 0
+            deltas += layer.size if isinstance(term, Whole) else 0
             if not is_single and not isinstance(term, Lookup):
                 largest = max(largest, layer.size)
         inputs = sum(x.numel() for x in row.inputs)
-        return Footprint(result.shape[2:], inputs, counter.elements, recorded, deltas, largest, products, single)
+        return Footprint(
+            result.shape[2:],
+            inputs,
+            counter.elements,
+            recorded,
+            deltas + looked_up,
+            looked_up,
+            largest,
+            products,
+            single,
+        )
 
     def row_bytes(self, row: Batch, cotangents: int = 1, extra: int = 0) -> int:
         """The working memory for one row's gradients, plus `extra` elements."""

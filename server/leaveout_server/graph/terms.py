@@ -11,10 +11,17 @@ import torch
 from torch import Tensor
 
 Basis = Tensor | None
+_PIECE_ELEMENTS = 2**21
 
 
 class Term:
     """The defaults go through the whole gradient; subclasses do better where they can."""
+
+    deltas: Tensor
+
+    @property
+    def counts(self) -> torch.Size:
+        return self.deltas.shape[:2]
 
     def whole(self) -> Tensor:
         """[b, c, g, o, i]"""
@@ -40,9 +47,10 @@ class Term:
         """Products with [q, g, o, i]: [b, c, q]."""
         return self.whole().flatten(2) @ directions.flatten(1).mT
 
-    def norms(self, scale: Tensor) -> Tensor:
-        """The sum of `scale` [g, o, i] times the squared gradient: [b, c]."""
-        return self.whole().square().flatten(2) @ scale.flatten()
+    def products_with_first(self, scale: Tensor) -> Tensor:
+        """The sum of `scale` [g, o, i] times each gradient times its row's first: [b, c]."""
+        flat = self.whole().flatten(2)
+        return (flat @ (flat[:, 0] * scale.flatten())[:, :, None])[:, :, 0]
 
     def times(self, matrix: Tensor) -> Tensor:
         """The flattened gradient times [g·o·i, e]: [b, c, e]."""
@@ -52,22 +60,20 @@ class Term:
         """The sum over rows and cotangents of the flattened gradient times [b, c, e]: [g·o·i, e]."""
         return self.whole().flatten(2).flatten(0, 1).mT @ other.flatten(0, 1)
 
-    def select(self, cotangents: slice) -> "Term":
-        raise NotImplementedError
-
 
 @dataclass(frozen=True)
 class Whole(Term):
     value: Tensor
+
+    @property
+    def counts(self) -> torch.Size:
+        return self.value.shape[:2]
 
     def whole(self) -> Tensor:
         return self.value
 
     def rotated(self, output_basis: Basis, input_basis: Basis) -> "Whole":
         return Whole(_turn(_turn(self.value, input_basis).mT, output_basis).mT)
-
-    def select(self, cotangents: slice) -> "Whole":
-        return Whole(self.value[:, cotangents])
 
 
 @dataclass(frozen=True)
@@ -127,11 +133,11 @@ class Outer(Term):
         moved = torch.einsum("bgti,qgoi->bqgto", self.inputs[:, 0], directions)
         return self.deltas.flatten(2) @ moved.flatten(2).mT
 
-    def norms(self, scale: Tensor) -> Tensor:
+    def products_with_first(self, scale: Tensor) -> Tensor:
         if not self.single:
-            return super().norms(scale)
+            return super().products_with_first(scale)
         deltas, inputs = self.factors()
-        return (deltas.square() * (inputs.square() @ scale[0].mT)[:, None]).sum(2)
+        return torch.linalg.vecdot(deltas, (deltas[:, 0] * (inputs.square() @ scale[0].mT))[:, None])
 
     def times(self, matrix: Tensor) -> Tensor:
         if not self.single:
@@ -146,10 +152,9 @@ class Outer(Term):
         if not self.single:
             return super().transposed_times(other)
         deltas, inputs = self.factors()
-        return torch.cat([inputs.mT @ (delta[:, None] @ other)[:, 0] for delta in deltas.unbind(2)])
-
-    def select(self, cotangents: slice) -> "Outer":
-        return Outer(self.deltas[:, cotangents], self.inputs)
+        pieces = deltas.split(max(1, _PIECE_ELEMENTS // (len(other) * other.shape[2])), 2)
+        products = [(inputs.mT @ (piece.mT @ other).flatten(1)).unflatten(1, (-1, other.shape[2])) for piece in pieces]
+        return torch.cat([product.transpose(0, 1) for product in products]).flatten(0, 1)
 
 
 @dataclass(frozen=True)
@@ -175,25 +180,25 @@ class Lookup(Term):
     def input_moment(self, weights: Tensor) -> Tensor:
         return _moment(self.deltas, weights)
 
-    def _shared_squares(self) -> Tensor:
-        """[b, c, t, i]: the squared gradient of each entry, shared out among the positions that use it."""
-        deltas = self.deltas[:, :, 0]
-        same = (self.ids[:, :, None] == self.ids[:, None, :]).to(deltas.dtype)
-        return (same[:, None] @ deltas) * deltas
+    def _entry_totals(self) -> Tensor:
+        """[b, c, t, i]: at each position, the whole gradient of the entry that it uses."""
+        same = (self.ids[:, :, None] == self.ids[:, None, :]).to(self.deltas.dtype)
+        return same[:, None] @ self.deltas[:, :, 0]
 
     def squares(self, weights: Tensor) -> Tensor:
-        shares = (self._shared_squares().sum(1) * weights[:, None, None]).flatten(0, 1)
+        shares = ((self._entry_totals() * self.deltas[:, :, 0]).sum(1) * weights[:, None, None]).flatten(0, 1)
         table = shares.new_zeros(self.entries, shares.shape[1])
         return table.index_add_(0, self.ids.flatten(), shares).clamp_min_(0)[None]
 
     def dot(self, directions: Tensor) -> Tensor:
         return torch.einsum("bcti,qbti->bcq", self.deltas[:, :, 0], directions[:, 0][:, self.ids])
 
-    def norms(self, scale: Tensor) -> Tensor:
-        return (self._shared_squares() * scale[0][self.ids][:, None]).sum((2, 3))
+    def products_with_first(self, scale: Tensor) -> Tensor:
+        return (self._entry_totals() * (self.deltas[:, 0, 0] * scale[0][self.ids])[:, None]).sum((2, 3))
 
-    def select(self, cotangents: slice) -> "Lookup":
-        return Lookup(self.ids, self.deltas[:, cotangents], self.entries)
+    def transposed_times(self, other: Tensor) -> Tensor:
+        shares = torch.einsum("bcti,bce->btie", self.deltas[:, :, 0], other).flatten(0, 1)
+        return shares.new_zeros(self.entries, *shares.shape[1:]).index_add_(0, self.ids.flatten(), shares).flatten(0, 1)
 
 
 @dataclass(frozen=True)
@@ -202,6 +207,10 @@ class Tied(Term):
 
     product: Outer
     lookup: Lookup
+
+    @property
+    def counts(self) -> torch.Size:
+        return self.lookup.counts
 
     def whole(self) -> Tensor:
         return self.lookup.added_to(self.product.whole())
@@ -216,9 +225,6 @@ class Tied(Term):
 
     def dot(self, directions: Tensor) -> Tensor:
         return self.product.dot(directions) + self.lookup.dot(directions)
-
-    def select(self, cotangents: slice) -> "Tied":
-        return Tied(self.product.select(cotangents), self.lookup.select(cotangents))
 
 
 def _turn(x: Tensor, basis: Basis) -> Tensor:
@@ -239,6 +245,11 @@ class Gradients:
 
     terms: Sequence[Term]
 
+    @property
+    def counts(self) -> torch.Size:
+        """Of rows and of cotangents."""
+        return self.terms[0].counts
+
     def flat(self) -> Tensor:
         """[b, c, parameters]"""
         pieces = [term.whole().flatten(2) for term in self.terms]
@@ -247,9 +258,6 @@ class Gradients:
     def dot(self, directions: Sequence[Tensor]) -> Tensor:
         """Products with each layer's [q, g, o, i], summed over the layers: [b, c, q]."""
         return total([term.dot(part) for term, part in zip(self.terms, directions, strict=True)])
-
-    def select(self, cotangents: slice) -> "Gradients":
-        return Gradients([term.select(cotangents) for term in self.terms])
 
 
 def total(parts: Sequence[Tensor]) -> Tensor:

@@ -29,7 +29,7 @@ class Top:
 
     places: Tensor
     scores: Tensor
-    rescored: Sequence[int]
+    rescored: list[int]
 
 
 def top_of(scores: Tensor, count: int, select: Select) -> Top:

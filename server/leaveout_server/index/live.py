@@ -10,10 +10,7 @@ from leaveout_server.index.base import Index
 def scores_along(objective: Objective, directions: Tensor, candidates: Tensor | None) -> Tensor:
     """The product of each row's gradient with each of [q, parameters]: [q, candidates]."""
     matrices = objective.network.layout.matrices(directions)
-    size = objective.network.footprint(objective.rows.first)
-    # Where a gradient is not formed, the directions are applied to the layer's input instead.
-    copies = len(directions) if any(size.single) else min(2, len(directions))
-    row_bytes = objective.row_bytes(extra=copies * size.deltas)
+    row_bytes = objective.dot_bytes(1, len(directions))
     (scores,) = objective.rows.collect(
         lambda batch: [objective.row_gradients(batch).dot(matrices)[:, 0]], row_bytes, candidates
     )

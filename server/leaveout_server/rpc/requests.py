@@ -51,8 +51,8 @@ def options(request: pb.ScoreInfluenceRequest, served: Served) -> Options:
 
 
 def method(value: int) -> Method:
-    if value not in pb.Method.values():
-        raise InvalidArgument(f"{value} is not a value of Method")
+    if not pb.METHOD_UNSPECIFIED <= value <= pb.METHOD_REFIT:
+        raise InvalidArgument(f"{value} is not a Method that can be asked for")
     return Method(value)
 
 

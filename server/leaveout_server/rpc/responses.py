@@ -10,7 +10,7 @@ from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1.data_pb2 import Tensor
 from leaveout_server.analysis.groups import GroupEffects
 from leaveout_server.analysis.influence import Influences
-from leaveout_server.analysis.leave_one_out import RowEffects
+from leaveout_server.analysis.row_effects import RowEffects
 from leaveout_server.runtime.build import Served
 
 _MESSAGE_BYTES = 2**20

@@ -118,6 +118,7 @@ class Builder:
                 curvature=pb.CURVATURE_EXACT if fit.inverse.exact else pb.CURVATURE_EKFAC,
                 penalty=pb.Penalty(l2={name: value for name, value in fit.l2.items() if value}),
                 damping=fit.damping,
+                temperature=fit.temperature,
                 distance=fit.distance,
                 device=str(self.device.torch),
                 index=engine.index.kind,

@@ -1,0 +1,77 @@
+"""Leaving out single rows when the curvature is EK-FAC."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from leaveout_server.analysis.engine import Engine
+from leaveout_server.analysis.removal import NO_MINIMUM, NO_SOLUTION, REFIT_TOLERANCE, Method, newton_by_products
+from leaveout_server.analysis.row_effects import RowEffects, all_but, refit_each, row_effects
+from leaveout_server.curvature.ekfac import KroneckerInverse
+from leaveout_server.curvature.objective import by_row
+from leaveout_server.graph.rows import Batch
+
+_FEW_OUTPUTS = 32
+# EK-FAC's leverages can pass 1, where a Newton step would change sign.
+_LEVERAGE_CAP = 0.5
+
+
+def _effects(engine: Engine, inverse: KroneckerInverse, batch: Batch, method: Method) -> RowEffects:
+    objective = engine.fit.objective
+    network, softened, loss = objective.network, objective.loss, objective.loss.plain
+    trace = network.trace(batch)
+    outputs, count = trace.outputs, trace.outputs[0].numel()
+    losses, slopes = loss.values(outputs, batch), loss.gradients(outputs, batch)
+    pulls = softened.gradients(outputs, batch)
+    weighted = (pulls * by_row(batch.weights, pulls))[:, None]
+
+    # The first-order step's effect on the row's own outputs, and on its loss.
+    if count <= _FEW_OUTPUTS:
+        axes = torch.eye(count, dtype=outputs.dtype, device=outputs.device).reshape(count, *outputs.shape[1:])
+        gradients = trace.gradients(torch.cat([weighted, axes.expand(len(batch), *axes.shape)], 1))
+        moves = inverse.products_with_first(inverse.rotate(gradients))[:, 1:].reshape(outputs.shape)
+        scores = _row_sums(slopes * moves)
+    else:
+        step = inverse.solve_rows(trace.gradients(weighted), network.layout)[:, 0]
+        moves = network.own_outputs_at(network.theta + step, batch) - outputs
+        scores = torch.linalg.vecdot(trace.gradients(slopes[:, None]).flat()[:, 0], step)
+    resisted = _row_sums(moves * softened.curvature(outputs, batch)(moves))
+    leverages = (resisted / _row_sums(pulls * moves)).nan_to_num(0, 0, 0).clamp_min(0)
+
+    reasons: dict[str, Tensor] = {}
+    methods = torch.full_like(batch.numbers, method.value, device=outputs.device)
+    if method is Method.FIRST_ORDER:
+        return row_effects(batch, losses, losses + scores, outputs + moves, leverages, methods, reasons)
+    if method is Method.AUTO:
+        after = outputs + moves / by_row(1 - leverages.clamp_max(_LEVERAGE_CAP), moves)
+        methods.fill_(Method.CAPPED_NEWTON.value)
+    else:
+        flat = trace.gradients(weighted).flat()[:, 0]
+        if method is Method.NEWTON:
+            step, reached = newton_by_products(engine.fit, flat, all_but(batch.numbers))
+        else:
+            everyone = torch.arange(len(batch), device=flat.device)
+            step, reached = refit_each(
+                engine, batch, everyone, outputs, flat, lambda vectors, _: inverse.solve(vectors), REFIT_TOLERANCE
+            )
+        reasons = {NO_SOLUTION if method is Method.NEWTON else NO_MINIMUM: ~reached}
+        after = network.own_outputs_at(network.theta + step, batch)
+    return row_effects(batch, losses, loss.values(after, batch), after, leverages, methods, reasons)
+
+
+def _row_sums(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).sum(1)
+
+
+def approximate_leave_one_out(
+    engine: Engine, inverse: KroneckerInverse, numbers: Tensor | None, method: Method
+) -> Iterator[RowEffects]:
+    objective = engine.fit.objective
+    count = objective.network.footprint(objective.rows.first).output_shape.numel()
+    row_bytes = objective.dot_bytes(1 + count if count <= _FEW_OUTPUTS else 2, len(inverse.deflation))
+    if method in (Method.NEWTON, Method.REFIT):
+        row_bytes += 10 * objective.theta.nbytes
+    elif count > _FEW_OUTPUTS:
+        row_bytes += 5 * objective.theta.nbytes
+    return objective.rows.map(lambda batch: _effects(engine, inverse, batch, method), row_bytes, numbers)

@@ -1,0 +1,86 @@
+"""Corrects EK-FAC's two main errors with a few products of the true Gauss-Newton matrix.
+
+Treating layers as independent misses a few directions of very high curvature, and as a result it
+overstates every step. So those directions are deflated, and what is left is scaled to fit.
+"""
+
+import torch
+from torch import Tensor
+
+from leaveout_server.curvature.ekfac import KroneckerInverse, samples_per_row
+from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph.rows import Batch, seeded_normal, seeded_signs
+
+_DEFLATED = 8
+_MOST_DEFLATED_PARAMETERS = 2**22
+_MOST_DEFLATION_PRODUCTS = 1e10  # in one pass over the rows
+_PROBES = 32
+_PROBE_ELEMENTS = 2**25
+_MOST_ROUNDS = 4
+
+
+def calibrate(objective: Objective, inverse: KroneckerInverse, added: Tensor) -> KroneckerInverse:
+    """`added` is the diagonal of penalty and damping."""
+    rows, size = objective.rows, len(objective.theta)
+    products = objective.network.footprint(rows.first).products + size
+    order = seeded_normal(len(rows), like=torch.zeros(0, device="cpu")).argsort()
+    sample = min(max(64, min(1024, int(4e9 // products))), -(-len(rows) // 2))
+    rows.pacer.pause("calibrating")
+    if size <= _MOST_DEFLATED_PARAMETERS and objective.pass_products <= _MOST_DEFLATION_PRODUCTS:
+        inverse = _deflated(objective, inverse, added, _probes(objective, order[: 2 * sample], min(size, _DEFLATED)))
+
+    # The best length for the steps that rows' gradients ask for, over the length that they are given.
+    asked = resisted = 0.0
+    together = max(1, min(_PROBES, _PROBE_ELEMENTS // size))
+    for number in range(min(_MOST_ROUNDS, _PROBES // together)):
+        order = order.roll(2 * sample * bool(number))
+        own, others = order[:sample], order[sample : 2 * sample]
+        gradients = _probes(objective, own, together)
+        steps = inverse.solve(gradients)
+        asked += float(torch.linalg.vecdot(gradients, steps).sum())
+        resisted += float((steps.square() @ added).sum()) + _curvature_along(objective, steps, own)
+        if len(others):
+            resisted += _curvature_along(objective, steps, others) * (len(rows) - len(own)) / len(others)
+    return inverse.scaled(min(1.0, asked / resisted) if resisted else 1.0)
+
+
+def _probes(objective: Objective, numbers: Tensor, count: int) -> Tensor:
+    """Sums of the rows' gradients with random signs: [count, parameters]."""
+
+    def work(batch: Batch) -> list[Tensor]:
+        signs = seeded_signs(batch.numbers, (1, count), objective.theta)
+        return [term.transposed_times(signs) for term in objective.row_gradients(batch).terms]
+
+    return torch.cat(objective.rows.sum(work, objective.row_bytes(), numbers.sort().values)).mT
+
+
+def _curvature_along(objective: Objective, directions: Tensor, numbers: Tensor) -> float:
+    matrices, samples = objective.network.layout.matrices(directions.contiguous()), samples_per_row(objective)
+
+    def work(batch: Batch) -> list[Tensor]:
+        return [objective.root_gradients(batch, samples).dot(matrices).square().sum((1, 2)) @ batch.weights]
+
+    row_bytes = objective.dot_bytes(samples or objective.rank, len(directions))
+    return float(objective.rows.sum(work, row_bytes, numbers.sort().values)[0])
+
+
+def _deflated(objective: Objective, inverse: KroneckerInverse, added: Tensor, start: Tensor) -> KroneckerInverse:
+    """A Nyström approximation of the whitened curvature gives its top eigenpairs from two block products."""
+    image = inverse.whiten(start)
+    try:
+        for _ in range(2):
+            basis = torch.linalg.qr(image.mT).Q.mT
+            directions = inverse.unwhiten(basis)
+            image = inverse.whiten(objective.gauss_newton_product(directions) + added * directions)
+    except RuntimeError as error:
+        if "not implemented" not in str(error):
+            raise
+        return inverse  # an operator without a second derivative
+    values, vectors = torch.linalg.eigh((image @ basis.mT).double())
+    sound = values > 1e-6 * values.max()
+    root = (vectors[:, sound] / values[sound].sqrt()).mT.to(image) @ image
+    curvatures, mixtures = torch.linalg.eigh((root @ root.mT).double())
+    stiff = curvatures > 1.001
+    # With unit eigenvectors u, the whitened inverse becomes I − Σ (1 − 1/curvature) u uᵀ.
+    lengths = ((1 - 1 / curvatures[stiff]) / curvatures[stiff]).sqrt()
+    return inverse.deflated((mixtures[:, stiff] * lengths).mT.to(root) @ root)
