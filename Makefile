@@ -7,7 +7,7 @@ PROTOS := $(wildcard protos/leaveout/v1/*.proto)
 generate = PATH="$(CURDIR)/$(TOOLS):$$PATH" $(TOOLS)/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) $(PROTOS)
 
-.PHONY: demo test lint stubs check-stubs
+.PHONY: demo test lint stubs check-stubs peers
 
 demo: .venv/demo.installed
 	$(BIN)/leaveout demo
@@ -28,6 +28,11 @@ stubs: .tools/installed
 check-stubs: .tools/installed
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate,"$$fresh") && \
 	diff -r -x __init__.py -x __pycache__ "$$fresh/leaveout/v1" client/leaveout/v1
+
+# The benchmarks' peers get an environment of their own.
+peers:
+	$(PYTHON) -m venv benchmarks/.peers
+	benchmarks/.peers/bin/pip install --quiet "$(TORCH)" kronfluence==1.0.1
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

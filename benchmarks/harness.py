@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 import leaveout
+from tasks import peak_bytes
 
 HERE = Path(__file__).parent
 PEER_PYTHON = HERE / ".peers" / "bin" / "python"
@@ -34,7 +35,9 @@ def served() -> Iterator[tuple[leaveout.Client, psutil.Process]]:
     with tempfile.TemporaryDirectory() as store:
         command = [Path(sys.executable).with_name("leaveout"), "serve", "--store", store]
         options = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
-        with subprocess.Popen(command + options, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+        with subprocess.Popen(
+            command + options, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        ) as server:
             try:
                 with leaveout.Client(re.findall(r"127\.0\.0\.1:\d+", server.stdout.readline())[0]) as client:
                     yield client, psutil.Process(server.pid)
@@ -43,8 +46,7 @@ def served() -> Iterator[tuple[leaveout.Client, psutil.Process]]:
 
 
 def peak_megabytes(process: psutil.Process) -> float:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
+    return peak_bytes(process.pid) / 1e6
 
 
 def timed(work: Callable[..., object], *arguments: object, **options: object) -> tuple[float, object]:

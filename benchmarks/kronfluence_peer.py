@@ -1,7 +1,6 @@
 """kronfluence on the benchmark's tasks. It runs in an environment of its own:
 
-    python3 -m venv benchmarks/.peers
-    benchmarks/.peers/bin/pip install torch==2.13.0 kronfluence==1.0.1
+    make peers
     benchmarks/.peers/bin/python benchmarks/kronfluence_peer.py accuracy mlp --data FOLDER
 
 `accuracy` writes benchmarks/.cache/TASK-kronfluence.npz, with [queries, rows] margin scores for each damping.
@@ -11,7 +10,6 @@
 import argparse
 import gc
 import json
-import resource
 import statistics
 import tempfile
 import time
@@ -131,7 +129,7 @@ def speed(task: tasks.Task, peer: Peer) -> None:
     gc.freeze()
     figures["query_seconds_gc_frozen"] = one_query()
     figures["all_queries_seconds_gc_frozen"] = seconds(top_ten, slice(None))
-    figures["peak_rss_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    figures["peak_rss_bytes"] = tasks.peak_bytes()
     print(json.dumps(figures))
 
 

@@ -29,7 +29,9 @@ def main() -> None:
             for chosen in [np.flatnonzero(np.isin(labels, SHIRTS))[:ROWS]]
         )
     fits = {
-        solver: statistics.median(timed(LogisticRegression(solver=solver, max_iter=1000).fit, x, y)[0] for _ in range(5))
+        solver: statistics.median(
+            timed(LogisticRegression(solver=solver, max_iter=1000).fit, x, y)[0] for _ in range(5)
+        )
         for solver in ("lbfgs", "newton-cholesky", "newton-cg", "liblinear")
     }
     solver = min(fits, key=fits.get)
@@ -42,9 +44,16 @@ def main() -> None:
         for method in ("newton", "auto", "first_order"):
             times[method], found[method] = timed(model.leave_one_out, method=method)
         share = fits[solver] / times["newton"]
-        report("newton, all rows, first call", f"{times['newton'] * 1e3:.0f} ms, {share:.1f}× one fit", "faster", share > 1)
+        report(
+            "newton, all rows, first call", f"{times['newton'] * 1e3:.0f} ms, {share:.1f}× one fit", "faster", share > 1
+        )
         gain, refitted = ROWS * fits[solver] / times["auto"], (found["auto"].method == "refit").mean()
-        report(f"auto, all rows ({refitted:.0%} refitted)", f"{times['auto']:.2f} s, {gain:.0f}× refits", "100×", gain >= 100)
+        report(
+            f"auto, all rows ({refitted:.0%} refitted)",
+            f"{times['auto']:.2f} s, {gain:.0f}× refits",
+            "100×",
+            gain >= 100,
+        )
 
         check, nothing = health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest()
         rounds = [
@@ -56,14 +65,20 @@ def main() -> None:
         ]
         empty, query = np.median(rounds, axis=0)
         report("An empty gRPC call (a health check)", f"{empty * 1e3:.2f} ms")
-        report("A warm top-10 query", f"{query * 1e3:.2f} ms, {query / empty:.1f}× that", "within 5×", query <= 5 * empty)
+        report(
+            "A warm top-10 query", f"{query * 1e3:.2f} ms, {query / empty:.1f}× that", "within 5×", query <= 5 * empty
+        )
         group = next(model.influence((query_x, query_y), aggregate=True, top_k=GROUP)).rows
         seconds, effect = timed(model.without, group, (query_x, query_y))
 
     full = exact_fit(x, y)
-    truth = losses(exact_fit(np.delete(x, group, 0), np.delete(y, group)), query_x, query_y) - losses(full, query_x, query_y)
+    truth = losses(exact_fit(np.delete(x, group, 0), np.delete(y, group)), query_x, query_y) - losses(
+        full, query_x, query_y
+    )
     error = np.linalg.norm(effect.change - truth) / np.linalg.norm(truth)
-    report(f"A group of {GROUP} ({seconds * 1e3:.0f} ms): error against its refit", f"{error:.1e}", "0.1%", error <= 1e-3)
+    report(
+        f"A group of {GROUP} ({seconds * 1e3:.0f} ms): error against its refit", f"{error:.1e}", "0.1%", error <= 1e-3
+    )
 
     largest = np.argsort(found["auto"].loss - found["auto"].loo_loss)[: REFITS // 4]
     samples = {"random": np.random.default_rng(0).choice(ROWS, REFITS, replace=False), "most affected": largest}

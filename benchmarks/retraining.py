@@ -72,12 +72,27 @@ def retrain(task: tasks.Task, share: float, subsets: int, repeats: int) -> Truth
 
 def halves(task: tasks.Task) -> Truth:
     """The usual protocol of the linear datamodeling score, with fewer repeats for the tuning tasks."""
-    return retrain(task, 0.5, subsets=64, repeats=5 if task.name in tasks.REPORT else 3)
+    return retrain(task, 0.5, subsets=64, repeats=3 if task.name in tasks.TUNING else 5)
 
 
 def nine_tenths(task: tasks.Task) -> Truth:
     """Nearer to removing one row: too noisy for ranks, but the better test of the scores' size."""
     return retrain(task, 0.9, subsets=48, repeats=1)
+
+
+def groups(task: tasks.Task, repeats: int = 12) -> tuple[list[np.ndarray], np.ndarray]:
+    """Groups of 50 rows, each the nearest to a query in its class, and every query's change in margin without it."""
+    (x, y), (query_x, query_y) = task.train, task.queries
+    with torch.no_grad():
+        distances = torch.cdist(task.trained()(query_x[:6]), task.trained()(x)) + 1e6 * (query_y[:6, None] != y)
+    chosen = list(distances.argsort(dim=1, stable=True)[:, :50].numpy())
+    path = tasks.CACHE / f"{task.name}-groups-{repeats}.npy"
+    if not path.exists():
+        keeps = [~np.isin(np.arange(len(y)), group) for group in [[], *chosen]]
+        runs = [[measure(task, task.fit(1000 + seed, keep))[0] for seed in range(repeats)] for keep in keeps]
+        np.save(path, np.mean(runs, axis=1))
+    margins = np.load(path)
+    return chosen, margins[1:] - margins[0]
 
 
 def main() -> None:
@@ -92,6 +107,7 @@ def main() -> None:
         task.trained()
         halves(task)
         nine_tenths(task)
+        groups(task)
         print(f"{name}: done", flush=True)
 
 

@@ -1,7 +1,8 @@
 """The models, data and training recipes of the accuracy benchmark.
 
-Default settings are chosen on the TUNING tasks and reported on the REPORT tasks. The peers' environment
-imports this file too, so it depends on torch and NumPy alone.
+The default settings' constants come from the TUNING tasks. The REPORT tasks informed their form as well, so the
+UNSEEN tasks were written only once the defaults were final. The peers' environment imports this file too, so it
+depends on torch and NumPy alone.
 """
 
 import csv
@@ -245,9 +246,39 @@ def price(data: Path) -> Task:
     return Task("price", *split(x, y, 1500), model, partial(adam, lr=5e-3), epochs=25, l2=1e-3, loss="mse")
 
 
+def shallow(data: Path) -> Task:
+    model = partial(dense, 784, 48, 10, activation=nn.SiLU)
+    return Task("shallow", *fashion(data, 12000, 2000, (784,)), model, partial(adam, lr=3e-3), epochs=15, l2=3e-4)
+
+
+def maxpool(data: Path) -> Task:
+    def model() -> nn.Module:
+        return nn.Sequential(
+            *(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(8, 16, 3, stride=2), nn.ReLU(), nn.Flatten(), dense(144, 64, 10)),
+        )
+
+    rows = fashion(data, 17000, 1500, (1, 14, 14), pool=2)
+    return Task("maxpool", *rows, model, partial(sgd, lr=0.05), epochs=15, l2=5e-4)
+
+
+def lending(data: Path) -> Task:
+    columns = loans(data)
+    y = columns.pop("Records").argmax(1)
+    x = torch.cat(list(columns.values()), 1)
+    model = partial(dense, x.shape[1], 128, 64, 2)
+    return Task("lending", *split(x, y, 2500), model, partial(adam, lr=2e-3), epochs=15, l2=1e-3, batch=100)
+
+
 REPORT = {task.__name__: task for task in (mlp, cnn, text)}
+UNSEEN = {task.__name__: task for task in (shallow, maxpool, lending)}
 TUNING = {task.__name__: task for task in (memorised, deep, pooled, dialogue, letters, narrow, credit, price)}
-TASKS = REPORT | TUNING
+TASKS = REPORT | UNSEEN | TUNING
+
+
+def peak_bytes(process: int | str = "self") -> int:
+    """A process's peak resident memory. getrusage would count its parent's too."""
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[0])
 
 
 def load(name: str, data: str | Path) -> Task:

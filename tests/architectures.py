@@ -73,7 +73,12 @@ def in_place():
         hidden += x
         return m.last(m.relu(hidden))
 
-    parts = {"first": nn.Linear(4, 5), "second": nn.Linear(5, 5), "last": nn.Linear(5, 3), "relu": nn.ReLU(inplace=True)}
+    parts = {
+        "first": nn.Linear(4, 5),
+        "second": nn.Linear(5, 5),
+        "last": nn.Linear(5, 3),
+        "relu": nn.ReLU(inplace=True),
+    }
     return labelled(Custom(forward, **parts), vectors(4))
 
 
@@ -104,7 +109,14 @@ def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(
-        vocab_size=11, n_positions=16, n_embd=4, n_layer=1, n_head=2, initializer_range=0.5, bos_token_id=0, eos_token_id=0
+        vocab_size=11,
+        n_positions=16,
+        n_embd=4,
+        n_layer=1,
+        n_head=2,
+        initializer_range=0.5,
+        bos_token_id=0,
+        eos_token_id=0,
     )
     inputs = padded()
     labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)

@@ -1,5 +1,7 @@
 """Small models and rows that several test files use."""
 
+import itertools
+
 import numpy as np
 import torch
 from sklearn.base import clone
@@ -56,7 +58,7 @@ def log_loss(classifier, x, y):
 
 
 def mlp(*widths, activation=nn.Tanh):
-    layers = [part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), activation())]
+    layers = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1])
 
 

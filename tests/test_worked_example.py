@@ -23,7 +23,9 @@ def test_scores_have_the_sign_and_size_of_a_removal(model):
     assert_close(model.scores(WORKED_QUERY), WORKED_SCORES, 1e-12)
 
 
-@pytest.mark.parametrize(("select", "order"), [("magnitude", [2, 0, 1]), ("positive", [0, 1, 2]), ("negative", [2, 1, 0])])
+@pytest.mark.parametrize(
+    ("select", "order"), [("magnitude", [2, 0, 1]), ("positive", [0, 1, 2]), ("negative", [2, 1, 0])]
+)
 def test_top_rows(model, select, order):
     (top,) = model.influence(WORKED_QUERY, select=select)
     assert top.rows.tolist() == top.ids.tolist() == order
@@ -88,7 +90,9 @@ def test_reductions_and_batch_sizes_change_nothing(monkeypatch, batch, reduction
     monkeypatch.setattr(rows.Rows, "fitting", lambda *_: batch)
     with leaveout.local() as client:
         for loss in (nn.MSELoss(reduction=reduction), lambda o, t: F.mse_loss(o, t, reduction=reduction)):
-            assert_close(client.register("worked", Constant(), WORKED_ROWS, loss=loss).scores(WORKED_QUERY), WORKED_SCORES)
+            assert_close(
+                client.register("worked", Constant(), WORKED_ROWS, loss=loss).scores(WORKED_QUERY), WORKED_SCORES
+            )
 
 
 def test_the_hessian_is_summed_over_batches_before_it_is_inverted(monkeypatch):

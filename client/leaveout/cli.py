@@ -1,5 +1,6 @@
 """The `leaveout` command. Each command imports what it needs, so that --help is quick."""
 
+import gc
 import logging
 import signal
 import threading
@@ -68,6 +69,7 @@ def serve(memory: float | None, **settings: Any) -> None:
     server = Server(Config(memory=None if memory is None else int(memory * 2**30), **settings))
     metrics = f", metrics at http://{server.metrics_address}/metrics" if server.metrics_address else ""
     click.echo(f"leaveout is serving on {server.address} ({server.device.torch}){metrics}")
+    gc.freeze()  # or each full collection would walk all of torch, and stall a query
     stop.wait()
     server.close(_DRAIN_SECONDS)
 

@@ -26,7 +26,9 @@ def test_the_default_equals_a_refit(client, classes, size):
     assert_close(effect.change, change)
     assert_close(effect.parameter_change["coef"], after.coef_ - estimator.coef_)
     assert_close(effect.parameter_change["intercept"], after.intercept_ - estimator.intercept_)
-    assert_close(model.without(rows, measure=leaveout.Parameter("coef", 1)).change, [(after.coef_ - estimator.coef_)[0, 1]])
+    assert_close(
+        model.without(rows, measure=leaveout.Parameter("coef", 1)).change, [(after.coef_ - estimator.coef_)[0, 1]]
+    )
 
     first_order, newton = (model.without(rows, queries, method=method).change for method in ("first_order", "newton"))
     assert_close(first_order, model.scores(queries)[:, rows].sum(1))

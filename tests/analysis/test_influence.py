@@ -68,7 +68,9 @@ def test_a_binary_margin_follows_the_target(client):
     assert model.info.classes == ["bad", "good"]
 
 
-@pytest.mark.parametrize(("select", "merit"), [("magnitude", np.abs), ("positive", np.positive), ("negative", np.negative)])
+@pytest.mark.parametrize(
+    ("select", "merit"), [("magnitude", np.abs), ("positive", np.positive), ("negative", np.negative)]
+)
 @pytest.mark.parametrize("rows", [None, [40, 3, 17, 5, 29, 11]])
 def test_top_rows_are_the_top_of_all_scores(pair, select, merit, rows):
     model, _ = pair

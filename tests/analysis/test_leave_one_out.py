@@ -90,7 +90,9 @@ def test_poisson_equals_refits_with_alpha_scaled_up(client):
     assert_close(model.leave_one_out(method="refit").loo_output, np.log(means))
     loo = model.leave_one_out()
     assert worst_error(loo, means - y * np.log(means) - loo.loss) < 0.01
-    assert_close(model.without(range(8)).parameter_change["coef"], fit(np.arange(8, 40)).coef_ - fit(np.arange(40)).coef_)
+    assert_close(
+        model.without(range(8)).parameter_change["coef"], fit(np.arange(8, 40)).coef_ - fit(np.arange(40)).coef_
+    )
 
 
 @pytest.mark.parametrize("method", ["auto", "first_order", "newton", "refit"])
@@ -121,7 +123,9 @@ def test_a_tanh_network_at_its_minimum(client):
     oracle = Oracle(mlp(4, 2, 1), train, squared_error, 0.05)
     model = client.register("tanh", oracle.train_to_minimum(), train, loss="mse", l2=0.05)
     after = [oracle.values(squared_error, train, oracle.refit(oracle.without([row])))[row] for row in rows]
-    assert worst_error(model.leave_one_out(rows), after - oracle.values(squared_error, train, oracle.theta)[rows]) < 0.01
+    assert (
+        worst_error(model.leave_one_out(rows), after - oracle.values(squared_error, train, oracle.theta)[rows]) < 0.01
+    )
 
 
 def test_a_proximal_refit_minimises_the_proximal_objective(client):

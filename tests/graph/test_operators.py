@@ -124,7 +124,10 @@ GROUPS = {
     },
     "tables": {
         **{
-            f"{mode} bag": (with_layer(nn.EmbeddingBag(4, 2, mode=mode), lambda f, x: f(order(x)[:, :2]) * x[:, :2]), FLAT)
+            f"{mode} bag": (
+                with_layer(nn.EmbeddingBag(4, 2, mode=mode), lambda f, x: f(order(x)[:, :2]) * x[:, :2]),
+                FLAT,
+            )
             for mode in ("sum", "mean", "max")
         },
         "Embedding": (with_layer(nn.Embedding(4, 4), lambda f, x: f(order(x)) * x[..., None]), FLAT),
@@ -148,10 +151,16 @@ GROUPS = {
     },
     "tensor methods": {
         "statistics": (lambda x: torch.stack([x.std(1), x.var(1), x.amax(1), x.logsumexp(1), x.norm(dim=1)], 1), FLAT),
-        "ranks": (lambda x: torch.cat([x.topk(2).values, x.sort().values, x.max(1, True).values, x.cumsum(1)], 1), FLAT),
+        "ranks": (
+            lambda x: torch.cat([x.topk(2).values, x.sort().values, x.max(1, True).values, x.cumsum(1)], 1),
+            FLAT,
+        ),
         "gathers": (lambda x: x.gather(1, order(x)) + x.take_along_dim(order(x), 1) + x[:, [1, 1, 0, -1]], FLAT),
         "scatters": (lambda x: x.scatter(1, order(x), x.sin()) + x.scatter_add(1, order(x) // 2, x), FLAT),
-        "shapes": (lambda x: torch.cat([*x.chunk(2, 2), x.flip(1).roll(1, 2).tril(), x.repeat_interleave(2, 2)], 2), LINE),
+        "shapes": (
+            lambda x: torch.cat([*x.chunk(2, 2), x.flip(1).roll(1, 2).tril(), x.repeat_interleave(2, 2)], 2),
+            LINE,
+        ),
         "logic": (lambda x: torch.where((x > 0) & ~(x > 1) | (x < -1), x, x.sign()) * (x != 0).to(x.dtype), FLAT),
         "positions": (lambda x: x * torch.arange(4).float().add(1).log() + torch.linspace(0, 1, 4), FLAT),
         "assignment": (written_in_place, LINE),

@@ -76,7 +76,10 @@ def diverged():
         ({"curvature": "lissa"}, "one of 'auto'"),
         ({"name": "../up"}, "not a model name"),
         ({"name": ""}, "not a model name"),
-        ({"model": logistic().fit(X, Y), "loss": None, "train": (X, changed(Y, 17, 9))}, "row 17 has the unknown label"),
+        (
+            {"model": logistic().fit(X, Y), "loss": None, "train": (X, changed(Y, 17, 9))},
+            "row 17 has the unknown label",
+        ),
         (
             {
                 "model": nn.Sequential(nn.Embedding(5, 3), nn.Flatten()),
@@ -133,7 +136,7 @@ def test_a_bad_question(either_client, ask, message):
 
 def test_unknown_models_and_versions(either_client):
     either_client.register("known", logistic().fit(X, Y), (X, Y))
-    with pytest.raises(NotFound, match="no model 'unknown'.*'known'"):
+    with pytest.raises(NotFound, match=r"no model 'unknown'.*'known'"):
         either_client.model("unknown")
     for version in ("0123456789abcdef", "../known"):
         with pytest.raises(NotFound, match="has no version"):

@@ -54,7 +54,9 @@ def test_a_query_never_runs_the_model_on_training_rows(client, monkeypatch, curv
     model, nouns = register(client, curvature), []
     for method in ("trace", "outputs"):
         original = getattr(Network, method)
-        monkeypatch.setattr(Network, method, lambda self, batch, run=original: (nouns.append(batch.noun), run(self, batch))[1])
+        monkeypatch.setattr(
+            Network, method, lambda self, batch, run=original: (nouns.append(batch.noun), run(self, batch))[1]
+        )
     list(model.influence(QUERIES))
     model.scores(QUERIES, aggregate=True)
     assert set(nouns) == {"query"}
@@ -68,6 +70,6 @@ def test_models_are_evicted_and_reloaded_under_the_budget(tmp_path):
         assert_close(first, second, 1e-12)
         assert metric(server, "leaveout_builds_total") == 6
         assert metric(server, "leaveout_device_memory_bytes", use="models") < 3 * 2**20
-        with pytest.raises(leaveout.ResourceExhausted, match="needs .* GiB.*use curvature='ekfac'"):
+        with pytest.raises(leaveout.ResourceExhausted, match=r"needs .* GiB.*use curvature='ekfac'"):
             client.register("big", mlp(4, 200, 3), TRAIN, loss="cross_entropy", curvature="exact")
         assert len(client.models()) == 6

@@ -44,7 +44,9 @@ def test_every_question_can_be_asked_in_plain_json(stub):
     assert_close(result["scores"], [-4, 8 / 3, 4 / 3])
 
     body = {"queries": JSON_QUERY, "allScores": True, "measure": {"output": 0}}
-    assert_close(ask(stub.ScoreInfluence, pb.ScoreInfluenceRequest(), body)[0]["results"][0]["scores"], [2 / 3, 1 / 3, -1])
+    assert_close(
+        ask(stub.ScoreInfluence, pb.ScoreInfluenceRequest(), body)[0]["results"][0]["scores"], [2 / 3, 1 / 3, -1]
+    )
 
     rows, summary = ask(stub.ApproxLeaveOneOut, pb.ApproxLeaveOneOutRequest(), {})
     assert_close(rows["rows"]["looLoss"], [9, 2.25, 20.25])
@@ -104,7 +106,11 @@ def test_reflection_and_metrics(remote, stub):
     before = [metric(remote, name, **labels) for name, labels in names.items()]
     ask(stub.ScoreInfluence, pb.ScoreInfluenceRequest(), {"queries": JSON_QUERY})
     assert [metric(remote, name, **labels) - 1 for name, labels in names.items()] == before
-    assert 0 < metric(remote, "leaveout_device_memory_bytes", use="models") < metric(remote, "leaveout_device_memory_bytes", use="budget")
+    assert (
+        0
+        < metric(remote, "leaveout_device_memory_bytes", use="models")
+        < metric(remote, "leaveout_device_memory_bytes", use="budget")
+    )
 
 
 def test_a_token_guards_everything_but_health(tmp_path):

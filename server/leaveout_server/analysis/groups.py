@@ -11,7 +11,6 @@ from leaveout.errors import InvalidArgument
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.influence import NO_GRADIENT, to_host
 from leaveout_server.analysis.question import UNSEEN, Posed, Question
-from leaveout_server.curvature.fit import Fit
 from leaveout_server.analysis.removal import (
     NO_MINIMUM,
     NO_SOLUTION,
@@ -21,6 +20,7 @@ from leaveout_server.analysis.removal import (
     newton_by_products,
     refit,
 )
+from leaveout_server.curvature.fit import Fit
 
 LOST = "only the removed rows decide a direction of the parameters that this depends on; add a penalty"
 _REFINING_STEPS = 4

@@ -1,5 +1,6 @@
 """A measure on some queries: its value now, its gradient, and its value under other weights."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -92,20 +93,25 @@ class _AboutOutputs(Question):
         self.name, self._engine, self._measure, self._queries = name, engine, measure, queries
         self.count = len(queries)
 
-    def _now(self, batch: Batch, outputs: Tensor) -> tuple[Batch, Tensor]:
-        """Checks a batch against its outputs at the given weights. Returns it with targets, and its values."""
+    def _checked(self, batch: Batch, outputs: Tensor) -> Batch:
+        """Checks a batch against its outputs at the given weights, and predicts any targets that it lacks."""
         if batch.targets is None and self._measure.needs_targets and self._engine.classes:
-            batch = batch.with_targets(predicted_classes(outputs))
+            return batch.with_targets(predicted_classes(outputs))
         self._measure.check(outputs, batch)
-        values = self._measure.values(outputs, batch)
-        batch.refuse(~values.isfinite(), f"its {self.name} is NaN or infinite")
-        return batch, values
+        return batch
+
+    def _finite(self, batch: Batch, values: Tensor) -> Tensor:
+        if not math.isfinite(values.sum()):
+            batch.refuse(~values.isfinite(), f"its {self.name} is NaN or infinite")
+        return values
 
     def _pose(self, batch: Batch) -> Posed:
         engine, measure = self._engine, self._measure
         trace = engine.fit.objective.network.trace(batch)
-        batch, values = self._now(batch, engine.given.outputs(batch) if engine.fit.at_optimum else trace.outputs)
-        gradients = trace.gradients_of(lambda outputs: measure.values(outputs, batch))[1]
+        given = engine.given.outputs(batch) if engine.fit.at_optimum else trace.outputs
+        batch = self._checked(batch, given)
+        values, gradients = trace.gradients_of(lambda outputs: measure.values(outputs, batch))
+        values = self._finite(batch, measure.values(given, batch) if engine.fit.at_optimum else values)
         targets = batch.targets
         single = measure.needs_targets and targets is not None and targets.numel() == len(batch)
         return Posed(
@@ -127,7 +133,8 @@ class _AboutOutputs(Question):
             live = network.theta.detach().requires_grad_()
             outputs = network.at(live).outputs(batch)
             given = engine.given.outputs(batch) if engine.fit.at_optimum else outputs.detach()
-            batch, values = self._now(batch, given)
+            batch = self._checked(batch, given)
+            values = self._finite(batch, self._measure.values(given, batch))
             gradient = backward(self._measure.values(outputs, batch), [live], batch.weights)[0]
             return [values @ batch.weights, gradient]
 

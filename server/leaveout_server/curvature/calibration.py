@@ -58,7 +58,7 @@ def _curvature_along(objective: Objective, directions: Tensor, numbers: Tensor) 
     matrices, samples = objective.network.layout.matrices(directions.contiguous()), samples_per_row(objective)
 
     def work(batch: Batch) -> list[Tensor]:
-        return [objective.root_gradients(batch, samples).dot(matrices).square().sum((1, 2)) @ batch.weights]
+        return [objective.root_gradients(batch, samples, draw=2).dot(matrices).square().sum((1, 2)) @ batch.weights]
 
     row_bytes = objective.dot_bytes(samples or objective.rank, len(directions))
     return float(objective.rows.sum(work, row_bytes, numbers.sort().values)[0])

@@ -93,7 +93,8 @@ def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]
     bases = Bases.from_state(state, layout)
 
     def squares(batch: Batch) -> list[Tensor]:
-        terms = objective.root_gradients(batch, samples).terms
+        # The bases fit their own samples too well, so the eigenvalues need fresh ones.
+        terms = objective.root_gradients(batch, samples, draw=1).terms
         return [term.rotated(*sides).squares(batch.weights) for term, sides in zip(terms, bases.sides, strict=True)]
 
     saved = (shelf, f"eigenvalue-sums:{digest(state)}")
@@ -118,6 +119,7 @@ class KroneckerInverse(Inverse):
         self.reciprocals = layout.matrices(state["reciprocals"])
         self.eigenvalues = layout.matrices(state["eigenvalues"])
         self.deflation, self.scale = state["deflation"], float(state["scale"])
+        self._deflation_by_layer = [part.contiguous() for part in layout.matrices(self.deflation)]
 
     @classmethod
     def damped(cls, layout: Layout, bases: Tensors, eigenvalues: Tensor, added: Tensor) -> "KroneckerInverse":
@@ -181,7 +183,7 @@ class KroneckerInverse(Inverse):
         """D times each gradient: [b, c, rows of D]."""
         if not len(self.deflation):
             return self.deflation.new_zeros(*rotated.counts, 0)
-        return rotated.dot(self._layout.matrices(self.deflation))
+        return rotated.dot(self._deflation_by_layer)
 
     def products_with_first(self, rotated: Gradients) -> Tensor:
         """For each row's gradients g, every gᶜ H⁻¹ g⁰: [b, c]."""

@@ -63,15 +63,16 @@ class Objective:
         trace = self.network.trace(batch)
         return trace.gradients_of(lambda outputs: self.loss.values(outputs, batch) * batch.weights)[1]
 
-    def root_gradients(self, batch: Batch, samples: int | None = None) -> Gradients:
+    def root_gradients(self, batch: Batch, samples: int | None = None, draw: int = 0) -> Gradients:
         """Gradients whose outer products sum to each row's unweighted Gauss-Newton matrix.
 
-        With `samples`, that many random ones, which do so on average.
+        With `samples`, that many random ones, which do so on average. Each `draw` gives others.
         """
         trace = self.network.trace(batch)
         if samples is None:
             return trace.gradients(self.loss.roots(trace.outputs, batch))
-        signs = seeded_signs(batch.numbers, (self.loss.rank(trace.outputs.shape[1:]), samples), trace.outputs)
+        shape = (self.loss.rank(trace.outputs.shape[1:]), samples)
+        signs = seeded_signs(batch.numbers + (draw << 40), shape, trace.outputs)
         return trace.gradients(self.loss.root_product(trace.outputs, batch, signs.mT / samples**0.5))
 
     def weighted_roots(self, batch: Batch) -> Gradients:

@@ -229,7 +229,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten.group_norm.default": _group_norm,
     "aten.batch_norm.default": _batch_norm,
     "aten._native_batch_norm_legit_no_training.default": lambda run, *given: (
-        _batch_norm(run, *given[:5], False, *given[5:]),  # type: ignore[call-arg, arg-type]
+        _batch_norm(run, *given[:5], False, *given[5:]),  # type: ignore[call-arg]
     ),
     "aten.instance_norm.default": _instance_norm,
     "aten._weight_norm.default": _weight_norm,

@@ -85,8 +85,8 @@ class _Elementwise(Loss):
         raise NotImplementedError
 
     def values(self, outputs: Tensor, batch: Batch) -> Tensor:
-        flat = outputs.reshape(len(batch), -1)
-        return self._each(flat, targets_of(batch).reshape(flat.shape).to(flat.dtype)).mean(1)
+        each = self._each(outputs, targets_of(batch).to(outputs.dtype).reshape(outputs.shape))
+        return each if each.ndim == 1 else each.flatten(1).mean(1)
 
     def check(self, outputs: Tensor, batch: Batch) -> None:
         targets = targets_of(batch)
@@ -117,7 +117,7 @@ class BinaryCrossEntropy(_Elementwise):
     on_log_scale = has_logits = True
 
     def _each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return (1 - targets) * outputs - F.logsigmoid(outputs)
+        return F.binary_cross_entropy_with_logits(outputs, targets.expand_as(outputs), reduction="none")
 
     def _second_derivative(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()
@@ -125,7 +125,7 @@ class BinaryCrossEntropy(_Elementwise):
     def check(self, outputs: Tensor, batch: Batch) -> None:
         super().check(outputs, batch)
         targets = targets_of(batch)
-        batch.refuse((targets < 0) | (targets > 1), "binary cross-entropy needs a target from 0 to 1")
+        batch.refuse(targets.clamp(0, 1) != targets, "binary cross-entropy needs a target from 0 to 1")
 
 
 class Poisson(_Elementwise):
@@ -158,8 +158,6 @@ class _Softmax(Loss):
         labels, shares = self._labels(outputs, batch)
         if labels.is_floating_point():
             losses = -(logits.log_softmax(-1) * labels).sum(-1)
-        elif logits.ndim == 2:
-            losses = -F.logsigmoid(class_margin(logits, labels))
         else:
             losses = -logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
         return (losses * shares).reshape(len(batch), -1).sum(1)
@@ -200,6 +198,13 @@ class CrossEntropy(_Softmax):
         counted = (labels != IGNORED).to(outputs.dtype)
         counts = counted.reshape(len(batch), -1).sum(1).clamp_min(1)
         return labels.clamp_min(0), counted / counts.reshape(-1, *[1] * (labels.ndim - 1))
+
+    def values(self, outputs: Tensor, batch: Batch) -> Tensor:
+        targets = targets_of(batch)
+        if outputs.ndim > 2 or targets.shape == outputs.shape:
+            return super().values(outputs, batch)
+        labels = targets.reshape(-1).long()
+        return F.logsigmoid(class_margin(outputs, labels.clamp_min(0))) * -(labels != IGNORED).to(outputs.dtype)
 
     def check(self, outputs: Tensor, batch: Batch) -> None:
         targets = targets_of(batch)

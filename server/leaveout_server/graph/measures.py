@@ -31,10 +31,10 @@ class Margin:
         return targets[:, 0] if targets.shape[1] == 1 else targets.argmax(1)
 
     def check(self, outputs: Tensor, batch: Batch) -> None:
-        if targets_of(batch)[0].numel() not in (1, self.classes):
+        if targets_of(batch).shape[1:].numel() not in (1, self.classes):
             raise InvalidArgument(f"the margin needs one class for each {batch.noun}")
         labels = self._labels(batch)
-        unknown = (labels < 0) | (labels >= self.classes) | (labels != labels.long())
+        unknown = labels.long().clamp(0, self.classes - 1) != labels
         batch.refuse(unknown, f"the margin needs a class number from 0 to {self.classes - 1}")
 
     def values(self, outputs: Tensor, batch: Batch) -> Tensor:

@@ -103,6 +103,9 @@ class Rows:
         self, work: Callable[[Batch], T], row_bytes: int, numbers: Tensor | None = None, stage: str = ""
     ) -> Iterator[T]:
         """Yields the results of `work` for one batch after another, in the order of `numbers`."""
+        if numbers is None and len(self) == 1:
+            yield work(self.first)  # the usual query, for which every microsecond shows
+            return
         numbers = self.numbers() if numbers is None else numbers
         count = numbers.shape[0]
         size, start = min(self.largest_batch, self.fitting(row_bytes)), 0

@@ -88,3 +88,19 @@ def blocks_of(count: int, candidates: Tensor | None, size: int, device: torch.de
     if candidates is None:
         return [slice(start, start + size) for start in range(0, count, size)]
     return candidates.to(device).split(size)
+
+
+def scan(queries: Tensor, table: Tensor) -> Tensor:
+    """`queries` times the transposed `table`."""
+    slabs = 4 * torch.get_num_threads()
+    size, rest = divmod(table.shape[0], slabs)
+    if not table.is_cpu or queries.shape[0] > 16 or table.numel() < 2**18 or not size:
+        return queries @ table.mT
+    # BLAS runs a product this thin on one thread, but shares out a stack of them.
+    stacked = (table[:-rest] if rest else table).view(slabs, size, -1)
+    products = torch.bmm(queries.expand(slabs, -1, -1), stacked.mT).transpose(0, 1).flatten(1)
+    return torch.cat([products, queries @ table[-rest:].mT], 1) if rest else products
+
+
+def joined(blocks: Sequence[Tensor]) -> Tensor:
+    return blocks[0] if len(blocks) == 1 else torch.cat(list(blocks), 1)

@@ -10,7 +10,7 @@ from leaveout_server.curvature.ekfac import KroneckerInverse
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.graph.rows import Batch, Shelf, seeded_normal
 from leaveout_server.graph.terms import Gradients, Outer, Term, Whole, total
-from leaveout_server.index.base import Index, Select, Top, blocks_of, build_tables
+from leaveout_server.index.base import Index, Select, Top, blocks_of, build_tables, joined, scan
 from leaveout_server.index.shortlist import shortlisted_top
 
 _RANK = 6
@@ -72,6 +72,7 @@ class FactoredIndex(Index):
         self._layers = [[next(remaining) for _ in range(1 + factored)] for factored in single]
         if self._kronecker:
             self._sizes, self._deflated = remaining
+            self._sizes.clamp_min_(1e-6 * self._sizes.max() + 1e-30)
             pairs = zip(self._kronecker.reciprocals, self._kronecker.eigenvalues, single, strict=True)
             self._low_ranks = [_low_rank(scale[0], values[0]) if one else None for scale, values, one in pairs]
 
@@ -121,14 +122,14 @@ class FactoredIndex(Index):
             rows.pacer.pause()
             shared.append(total([own @ table[block].mT for own, table in linear]))
             rough.append(total([shared[-1], *(product.rough(block) for product in products)]))
-        exact_part = torch.cat(shared, 1)
+        exact_part = joined(shared)
 
         def rescore(which: Tensor, places: Tensor) -> Tensor:
             chosen = places if numbers is None else numbers[places]
             return total([exact_part[which[:, None], places], *(product.exact(which, chosen) for product in products)])
 
         sizes = self._sizes if numbers is None else self._sizes[numbers]
-        return shortlisted_top(torch.cat(rough, 1), sizes, rescore, count, select, _MISSES)
+        return shortlisted_top(joined(rough), sizes, rescore, count, select, _MISSES)
 
 
 class _Product:
@@ -141,15 +142,15 @@ class _Product:
         self._thin = [(factor[:, None] * own).flatten(0, 1) for factor, own in zip(thin, queries, strict=True)]
 
     def rough(self, block: slice | Tensor) -> Tensor:
-        deltas, inputs = (thin @ table[block].mT for thin, table in zip(self._thin, self._tables, strict=True))
+        deltas, inputs = (scan(thin, table[block]) for thin, table in zip(self._thin, self._tables, strict=True))
         return deltas.mul_(inputs).unflatten(0, (-1, len(self._queries[0]))).sum(0)
 
     def exact(self, which: Tensor, rows: Tensor) -> Tensor:
-        parts, size = [], max(1, _BLOCK_ELEMENTS // (rows.shape[1] * sum(self._scale.shape)))
-        for queries, chosen in zip(which.split(size), rows.split(size), strict=True):
-            deltas, inputs = (
-                F.embedding(chosen, table).mul_(own[queries, None])
-                for own, table in zip(self._queries, self._tables, strict=True)
-            )
-            parts.append(torch.linalg.vecdot(inputs @ self._scale.mT, deltas))
-        return torch.cat(parts)
+        size = max(1, _BLOCK_ELEMENTS // (rows.shape[1] * sum(self._scale.shape)))
+        if which.shape[0] > size:
+            return torch.cat([self.exact(*part) for part in zip(which.split(size), rows.split(size), strict=True)])
+        deltas, inputs = (
+            torch.embedding(table, rows).mul_(torch.embedding(own, which[:, None]))
+            for own, table in zip(self._queries, self._tables, strict=True)
+        )
+        return F.linear(inputs, self._scale).mul_(deltas).sum(2)

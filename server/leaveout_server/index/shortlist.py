@@ -22,29 +22,29 @@ def shortlisted_top(
     `rescore` takes the positions of some queries and, for each, those of some candidates.
     """
     queries, pool = rough.shape
-    sizes = sizes.clamp_min(1e-6 * sizes.max() + 1e-30)
-    merits = select.merit(rough.nan_to_num(0, 0, 0)).clone()
+    merits = select.merit(rough).nan_to_num(0, 0, 0)
     which = torch.arange(queries, device=rough.device)
-    found = Top(which.new_zeros(queries, count), rough.new_zeros(queries, count), [0] * queries)
-    places, scores = found.places[:, :0], found.scores[:, :0]
-    promise, width = merits, count + max(10, count // 2)
+    places = merits.topk(min(pool, count + max(20, count)), dim=1, sorted=False).indices
+    scores, found = rescore(which, places), None
     while True:
-        fresh = promise.topk(min(width, pool - places.shape[1]), dim=1, sorted=False).indices
-        merits.scatter_(1, fresh, -torch.inf)
-        places, scores = torch.cat([places, fresh], 1), torch.cat([scores, rescore(which, fresh)], 1)
-        best = select.merit(scores).topk(count, dim=1)
-        found.places[which], found.scores[which] = places.gather(1, best.indices), scores.gather(1, best.indices)
+        merit, order = select.merit(scores).topk(count, dim=1)
+        best = Top(places.gather(1, order), scores.gather(1, order), [places.shape[1]] * len(which))
+        found = best if found is None else _updated(found, which, best)
 
-        errors = (scores - rough[which[:, None], places]) / sizes[places]
-        spread = errors.square().mean(1, keepdim=True).sqrt().clamp_min(1e-30)
-        promise = (
-            ((merits - best.values[:, -1:]) / sizes / spread).clamp_min(-1e30).masked_fill_(merits.isinf(), -torch.inf)
-        )
-        # Errors have heavier tails than a normal distribution's.
-        doubtful = (promise.sigmoid().sum(1) > misses) & (places.shape[1] < pool)
-        for query in which[~doubtful].tolist():
-            found.rescored[query] = places.shape[1]
-        if not doubtful.any():
+        spread = ((scores - rough.gather(1, places)) / sizes[places]).square().mean(1, keepdim=True).sqrt()
+        promise = ((merits - merit[:, -1:]) / (sizes * spread)).nan_to_num_(-1e30, 1e30, -1e30)
+        promise.scatter_(1, places, -torch.inf)
+        # Errors have heavier tails than a normal distribution's. The floor keeps clear of slow, denormal numbers.
+        doubtful = (promise.clamp_min(-40).sigmoid_().sum(1) > misses).nonzero()[:, 0]
+        if not len(doubtful) or places.shape[1] == pool:
             return found
-        which, places, scores, merits, promise = (x[doubtful] for x in (which, places, scores, merits, promise))
-        width = places.shape[1]
+        which, places, scores, rough, merits = (x[doubtful] for x in (which, places, scores, rough, merits))
+        fresh = promise[doubtful].topk(min(places.shape[1], pool - places.shape[1]), dim=1, sorted=False).indices
+        places, scores = torch.cat([places, fresh], 1), torch.cat([scores, rescore(which, fresh)], 1)
+
+
+def _updated(found: Top, which: Tensor, better: Top) -> Top:
+    found.places[which], found.scores[which] = better.places, better.scores
+    for query, rescored in zip(which.tolist(), better.rescored, strict=True):
+        found.rescored[query] = rescored
+    return found

@@ -1,12 +1,11 @@
 """Small gradients, kept whole and preconditioned: a query is one matrix product."""
 
-import torch
 from torch import Tensor
 
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.graph.rows import Batch, Shelf
 from leaveout_server.graph.terms import Gradients
-from leaveout_server.index.base import Index, blocks_of, build_tables
+from leaveout_server.index.base import Index, blocks_of, build_tables, joined, scan
 
 _STEP_ELEMENTS = 2**25
 
@@ -34,5 +33,5 @@ class WholeIndex(Index):
         parts = []
         for block in blocks_of(count, candidates, max(1, _STEP_ELEMENTS // size), flat.device):
             self.fit.objective.rows.pacer.pause()
-            parts.append(flat @ self._table[block].mT)
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+            parts.append(scan(flat, self._table[block]))
+        return joined(parts)

@@ -1,5 +1,7 @@
 """Rows held as blocks of arrays: mapped from the store's files, or sent with a query."""
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,8 +37,8 @@ class BlockRows:
     ) -> None:
         self._columns = [block.columns() for block in blocks]
         self._has_targets = blocks[0].targets is not None
-        self._starts = np.cumsum([0, *map(len, blocks)])
-        self._count = int(self._starts[-1])
+        self._starts = [0, *itertools.accumulate(map(len, blocks))]
+        self._count = self._starts[-1]
         self._weights = (np.ones(self._count) if weights is None else weights) / self._count
         self._noun, self._dtype, self._device = noun, dtype, device
 
@@ -44,11 +46,13 @@ class BlockRows:
         return self._count
 
     def _gather(self, numbers: np.ndarray) -> list[np.ndarray]:
-        owners = self._starts.searchsorted(numbers, "right") - 1
-        places = numbers - self._starts[owners]
-        first = self._columns[owners[0]]
-        if len(numbers) == 1 or (owners[0] == owners[-1] and (np.diff(numbers) == 1).all()):
-            return [column[places[0] : places[-1] + 1] for column in first]
+        low, count = int(numbers[0]), len(numbers)
+        owner = bisect.bisect_right(self._starts, low) - 1
+        first, start = self._columns[owner], low - self._starts[owner]
+        if count == 1 or (start + count <= len(first[0]) and (np.diff(numbers) == 1).all()):
+            return [column[start : start + count] for column in first]
+        owners = np.searchsorted(self._starts, numbers, "right") - 1
+        places = numbers - np.take(self._starts, owners)
         gathered = [np.empty((len(numbers), *column.shape[1:]), column.dtype) for column in first]
         for owner in np.unique(owners):
             own = owners == owner

@@ -1,0 +1,159 @@
+"""Builds run in the background, in bounded memory, and stop and resume."""
+
+import itertools
+import subprocess
+import sys
+import time
+
+import grpc
+import pytest
+import torch
+
+import leaveout
+from leaveout.v1.model_service_pb2 import WatchModelRequest
+from leaveout.v1.model_service_pb2_grpc import ModelServiceStub
+from leaveout_server.graph import rows
+from leaveout_server.graph.network import Network
+from leaveout_server.runtime.compute import compute_thread
+from oracle import assert_close
+from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, classification, mlp
+from servers import metric, serving, wait_until
+
+TRAIN, QUERIES = classification(3 * rows.BLOCK_ROWS, classes=3), classification(3, classes=3, seed=1)
+OPTIONS = {"loss": "cross_entropy", "curvature": "ekfac", "damping": 0.01}
+
+
+class Gate:
+    """Holds every pass over TRAIN once it reaches a stage and a row, as a very long one would, and logs progress."""
+
+    def __init__(self, monkeypatch, stage=None, row=0):
+        self.closed, self.reached, self.log = True, False, []
+        pause = compute_thread().pause
+
+        def gated(now="", done=0, total=0):
+            self.log.append((now, done))
+            pause(now, done, total)
+            while self.closed and now == stage and done >= row and total == len(TRAIN[1]):
+                self.reached = True
+                time.sleep(0.002)
+                pause(now, done, total)
+
+        monkeypatch.setattr(compute_thread(), "pause", gated)
+
+
+def test_queries_go_on_and_progress_shows_during_a_build(tmp_path, monkeypatch):
+    with serving(tmp_path) as (server, client), grpc.insecure_channel(server.address) as channel:
+        old = client.register("m", Constant(), WORKED_ROWS, loss="mse")
+        gate = Gate(monkeypatch, "eigenvalues", rows.BLOCK_ROWS)
+        new = client.register("m", mlp(4, 8, 3), TRAIN, wait=False, **OPTIONS)
+        wait_until(lambda: gate.reached)
+        assert (new.info.state, new.info.regime, new.info.rows) == ("building", None, len(TRAIN[1]))
+        assert client.model("m").info == old.info
+        assert_close(old.scores(WORKED_QUERY), WORKED_SCORES)
+        assert client.register("other", Constant(), WORKED_ROWS, loss="mse").info.state == "ready"
+
+        updates = ModelServiceStub(channel).WatchModel(WatchModelRequest(model={"name": "m"}))
+        first = next(updates)
+        assert (first.stage, first.done, first.total) == ("eigenvalues", rows.BLOCK_ROWS, len(TRAIN[1]))
+        gate.closed = False
+        assert list(updates)[-1].info.version == new.wait().info.version == client.model("m").info.version
+
+
+@pytest.mark.parametrize("stage", ["factors", "eigenvalues", "index"])
+def test_a_stopped_build_resumes_from_its_finished_chunks(tmp_path, cache, client, monkeypatch, stage):
+    network = mlp(4, 8, 3)
+    expected = client.register("undisturbed", network, TRAIN, **OPTIONS).scores(QUERIES)
+    monkeypatch.setattr(rows, "_SAVE_EVERY_SECONDS", 0)
+    gate = Gate(monkeypatch, stage, 2 * rows.BLOCK_ROWS)
+    with serving(tmp_path, redis=cache.url) as (_, stopped):
+        version = stopped.register("m", network, TRAIN, wait=False, **OPTIONS).info.version
+        wait_until(lambda: gate.reached)
+
+    gate.closed, traced, trace = False, [], Network.trace
+    monkeypatch.setattr(Network, "trace", lambda self, batch: (traced.append(len(batch)), trace(self, batch))[1])
+    with serving(tmp_path, redis=cache.url) as (_, resumed):
+        assert_close(resumed.model("m", version).wait().scores(QUERIES), expected, 1e-4)
+    blocks_left = {"factors": 1 + 3 + 3, "eigenvalues": 1 + 3, "index": 1}[stage]
+    assert traced.count(rows.BLOCK_ROWS) == blocks_left
+    assert not cache.keys("*-sums*")
+
+
+def test_deleting_a_version_stops_its_build(tmp_path, cache, monkeypatch):
+    gate = Gate(monkeypatch, "index", rows.BLOCK_ROWS)
+    with serving(tmp_path, redis=cache.url) as (_, client):
+        model = client.register("m", mlp(4, 8, 3), TRAIN, wait=False, **OPTIONS)
+        wait_until(lambda: gate.reached)
+        client.delete("m", all_versions=True)
+        with pytest.raises(leaveout.NotFound):
+            model.wait()
+    assert cache.keys() == []
+
+
+def test_a_bad_row_found_by_a_background_build_reaches_the_caller(client):
+    labels = TRAIN[1].copy()
+    labels[5000] = 7
+    model = client.register("late", mlp(4, 3), (TRAIN[0], labels), loss="cross_entropy", wait=False)
+    for _ in range(2):
+        with pytest.raises(leaveout.InvalidArgument, match="training row 5000"):
+            model.wait()
+
+
+def test_batches_are_halved_when_memory_runs_out(client, monkeypatch):
+    network, trace, most = mlp(4, 8, 3), Network.trace, 300
+
+    def limited(self, batch):
+        if len(batch) > most:
+            raise torch.OutOfMemoryError("out of memory")
+        return trace(self, batch)
+
+    expected = client.register("roomy", network, TRAIN, **OPTIONS).scores(QUERIES)
+    monkeypatch.setattr(Network, "trace", limited)
+    model = client.register("cramped", network, TRAIN, **OPTIONS)
+    assert_close(model.scores(QUERIES), expected, 1e-4)
+    most = 0
+    with pytest.raises(leaveout.ResourceExhausted):
+        model.scores(QUERIES)
+
+
+def test_work_stops_at_the_deadline(tmp_path, monkeypatch):
+    with serving(tmp_path) as (server, client):
+        model = client.register("m", mlp(4, 8, 3), TRAIN, **OPTIONS)
+        gate = Gate(monkeypatch, "", 0)
+        with pytest.raises(leaveout.DeadlineExceeded):
+            model.scores(QUERIES, refine=5, timeout=0.5)
+        wait_until(lambda: metric(server, "grpc_server_handled_total", grpc_code="DEADLINE_EXCEEDED") == 1)
+        steps = len(gate.log)
+        assert compute_thread().run(lambda: len(gate.log)) == steps
+        gate.closed = False
+        assert model.scores(QUERIES).shape == (3, len(TRAIN[1]))
+
+
+def test_a_slow_reader_holds_nobody_up(client):
+    model = client.register("m", mlp(4, 8, 3), TRAIN, **OPTIONS)
+    unread = model.influence(classification(5000, classes=3), top_k=1000)
+    assert model.scores(QUERIES).shape == (3, len(TRAIN[1]))
+    assert len(list(itertools.islice(unread, 300))) == 300
+
+
+MEASURE_MEMORY = r"""
+import re, sys, pathlib, torch, leaveout
+from leaveout_server.rpc.server import Config, Server
+from leaveout_server.index import choice, live
+choice._cheapest = lambda *_: (lambda fit, shelf: live.NoIndex(fit), 0)  # the index may grow; nothing else may
+torch.manual_seed(0)
+net = torch.nn.Sequential(torch.nn.Conv1d(1, 256, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(256 * 30, 3))
+x, y = torch.randn(10000, 1, 32), torch.randint(3, (10000,))
+server = Server(Config("127.0.0.1:0", pathlib.Path(sys.argv[1]), device="cpu", memory=2**28))
+with leaveout.Client(server.address) as client:
+    for rows, queries, steps in ((100, 1, 10), (10000, 1, 0), (100, 1000, 0), (100, 1, 5000)):
+        model = client.register("m", net, (x[:rows], y[:rows]), loss="cross_entropy", curvature="ekfac", damping=1e-9)
+        list(model.influence((x[:queries], y[:queries]), refine=steps))
+        print(int(re.findall(r"VmHWM:.\s*(\d+)", open("/proc/self/status").read())[0]) // 1024)
+server.close()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+def test_working_memory_does_not_grow_with_rows_queries_or_steps(tmp_path):
+    small, *larger = map(int, subprocess.check_output([sys.executable, "-c", MEASURE_MEMORY, tmp_path]).split())
+    assert max(larger) - small < 100  # MiB; holding every row's activations would take 600

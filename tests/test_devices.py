@@ -1,0 +1,66 @@
+"""The same code on another device."""
+
+import pytest
+import torch
+
+import leaveout
+from architectures import ARCHITECTURES
+from leaveout_server.runtime.compute import compute_thread
+from oracle import assert_close
+from samples import classification, logistic, mlp
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:LSTM with projections")
+
+CASES = {
+    **{name: lambda make=make: make()[:3] for name, make in ARCHITECTURES.items()},
+    "optimum": lambda: (logistic().fit(*classification(classes=3)), classification(classes=3), None),
+    "row space": lambda: (logistic(solver="newton-cg").fit(*classification(20, 600)), classification(20, 600), None),
+    "shortlist": lambda: (mlp(40, 60, 3), classification(500, 40, 3), "cross_entropy"),
+}
+
+
+def answers(client, name, curvature):
+    torch.manual_seed(0)
+    module, train, loss = CASES[name]()
+    model = client.register("device", module, train, loss=loss, curvature=curvature)
+    return [
+        model.scores(train, rows=[1, 2, 5]),
+        model.scores(train, aggregate=True, refine=2),
+        [top.scores for top in model.influence(train, top_k=3, select="positive")],
+        *(model.leave_one_out([0, 3], method=method).loo_loss for method in ("auto", "first_order", "newton")),
+        model.without([0, 3], train).change,
+    ]
+
+
+@pytest.mark.parametrize("curvature", ["exact", "ekfac"])
+@pytest.mark.parametrize("name", ["optimum", "row space", "shortlist", "LSTM", "GPT-2", "grouped convolution"])
+def test_no_tensor_is_made_on_the_default_device(name, curvature):
+    """With `meta` as the default, a tensor that ignores the engine's device fails as it would on a GPU."""
+    with leaveout.local(device="cpu") as client:
+        expected = answers(client, name, curvature)
+    compute_thread().run(lambda: torch.set_default_device("meta"))
+    try:
+        with leaveout.local(device="cpu") as client:
+            for found, wanted in zip(answers(client, name, curvature), expected, strict=True):
+                assert_close(found, wanted, 1e-4)
+    finally:
+        compute_thread().run(lambda: torch.set_default_device(None))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", CASES)
+def test_a_gpu_gives_the_cpus_answers(name):
+    with leaveout.local(device="cpu") as on_cpu, leaveout.local(device="cuda") as on_gpu:
+        for found, wanted in zip(answers(on_gpu, name, "exact"), answers(on_cpu, name, "exact"), strict=True):
+            assert_close(found, wanted, 1e-3)
+
+
+@needs_gpu
+def test_a_bad_token_leaves_the_gpu_usable():
+    module, train, loss, _ = ARCHITECTURES["LSTM"]()
+    with leaveout.local(device="cuda") as client:
+        model = client.register("device", module.cuda(), (train[0].cuda(), train[1].cuda()), loss=loss)
+        with pytest.raises(leaveout.InvalidArgument, match="token id"):
+            model.scores((train[0] + 100, train[1]))
+        assert model.scores(train).any()
