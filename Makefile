@@ -32,7 +32,7 @@ check-stubs: .tools/installed
 # The benchmarks' peers get an environment of their own.
 peers:
 	$(PYTHON) -m venv benchmarks/.peers
-	benchmarks/.peers/bin/pip install --quiet "$(TORCH)" kronfluence==1.0.1
+	benchmarks/.peers/bin/pip install --quiet "$(TORCH)" kronfluence==1.0.1 transformers
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -26,7 +26,7 @@ from leaveout.measures import Output, Parameter
 if TYPE_CHECKING:
     from leaveout.client import Client
     from leaveout.in_process import local
-    from leaveout.info import InputInfo, ModelInfo
+    from leaveout.info import Estimate, InputInfo, ModelInfo
     from leaveout.model import Model
     from leaveout.results import GroupEffect, Influence, LeaveOneOut
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 _ON_USE = {
     "Client": "client",
     "local": "in_process",
+    "Estimate": "info",
     "InputInfo": "info",
     "ModelInfo": "info",
     "Model": "model",
@@ -43,7 +44,7 @@ _ON_USE = {
 }
 
 __all__ = [
-    "Aborted", "Cancelled", "Client", "DataLoss", "DeadlineExceeded", "Error", "FailedPrecondition",
+    "Aborted", "Cancelled", "Client", "DataLoss", "DeadlineExceeded", "Error", "Estimate", "FailedPrecondition",
     "GroupEffect", "Influence", "InputInfo", "Internal", "InvalidArgument", "LeaveOneOut", "Model", "ModelInfo",
     "NotAtOptimumWarning", "NotFound", "Output", "Parameter", "PermissionDenied", "ResourceExhausted",
     "Unauthenticated", "Unavailable", "UndefinedWarning", "Unimplemented", "local",

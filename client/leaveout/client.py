@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from leaveout.connection import Connection
-from leaveout.info import ModelInfo
+from leaveout.errors import InvalidArgument, ResourceExhausted
+from leaveout.info import Estimate, ModelInfo, enum_name
 from leaveout.model import Model
 from leaveout.progress import progress_bar
 from leaveout.registration import Penalty, Registration, prepare
@@ -13,6 +14,8 @@ from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import ModelRef
 
 _CHUNK_BYTES = 2**20
+# Less than this is sent sooner than it is estimated, and is refused afterwards just the same.
+_UNCHECKED_BYTES = 32 * 2**20
 
 
 class Client:
@@ -49,6 +52,8 @@ class Client:
 
         The same content again is the same version. Other content under the name is a new version.
         """
+        if not isinstance(name, str):
+            raise InvalidArgument(f"the first argument is the model's name, a string, not {type(name).__name__}")
         registration = prepare(
             model,
             train,
@@ -61,9 +66,28 @@ class Client:
             curvature=curvature,
             damping=damping,
         )
+        if registration.size > _UNCHECKED_BYTES and (refusal := self._estimate(registration).refusal):
+            raise ResourceExhausted(refusal)
         expects_optimum = registration.is_estimator and damping is None and curvature != "ekfac"
-        registered = Model(self, self._upload(name, registration), expects_optimum)
+        registered = Model(self, self._upload(name, registration.with_blobs()), expects_optimum)
         return registered.wait() if wait else registered
+
+    def estimate(self, model: Any, train: Any, **options: Any) -> Estimate:
+        """What `register` would take with the same options. Only the graph and shapes are sent."""
+        return self._estimate(prepare(model, train, **options))
+
+    def _estimate(self, registration: Registration) -> Estimate:
+        reply = self._connection.call(self._connection.models.EstimateModel, registration.outline())
+        return Estimate(
+            upload_bytes=registration.size,
+            device_bytes=reply.device_bytes,
+            budget_bytes=reply.budget_bytes,
+            index_bytes=reply.index_bytes,
+            build_seconds=reply.build_seconds,
+            curvature=enum_name(pb.Curvature, reply.curvature),
+            index=reply.index,
+            refusal=reply.refusal or None,
+        )
 
     def _upload(self, name: str, registration: Registration) -> pb.ModelInfo:
         connection, blobs = self._connection, registration.blobs

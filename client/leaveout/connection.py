@@ -12,6 +12,7 @@ from leaveout.errors import FailedPrecondition, from_status
 from leaveout.v1.influence_service_pb2_grpc import InfluenceServiceStub
 from leaveout.v1.model_service_pb2_grpc import ModelServiceStub
 
+_LONGEST_SECONDS = 1e8  # gRPC takes a much longer timeout for one that has passed
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # Reads a stream on the caller's thread, where gRPC would start one for each call.
@@ -43,14 +44,14 @@ class Connection:
                 message = f"the server at {self.address} is unavailable: {message}"
             raise from_status(code.name, message) from None
 
-    def call(self, method: Callable[..., Any], request: Any, timeout: float | None = None) -> Any:
+    def call(self, method: Callable[..., Any], request: Any) -> Any:
         with self._translated():
-            return method(request, metadata=self._metadata, timeout=timeout)
+            return method(request, metadata=self._metadata)
 
     def stream(self, method: Callable[..., Any], request: Any, timeout: float | None = None) -> Iterator[Any]:
         """Dropping the iterator cancels the call, and so the server's work."""
         with self._translated():
-            call = method(request, metadata=self._metadata, timeout=timeout)
+            call = method(request, metadata=self._metadata, timeout=timeout and min(timeout, _LONGEST_SECONDS))
             try:
                 yield from call
             finally:

@@ -31,6 +31,7 @@ class ModelInfo:
     rows: int
     parameters: int
     inputs: tuple[InputInfo, ...]
+    target_columns: tuple[str, ...]
     loss: str
     measures: tuple[str, ...]
     classes: list[Any] | None
@@ -44,6 +45,7 @@ class ModelInfo:
     device: str
     index: str
     index_bytes: int
+    recall: float | None
     notes: tuple[str, ...]
 
     @classmethod
@@ -64,6 +66,7 @@ class ModelInfo:
                 )
                 for spec in info.inputs
             ),
+            target_columns=tuple(info.target_columns),
             loss=info.loss,
             measures=tuple(info.measures),
             classes=tensors.decode(info.classes).tolist() if info.HasField("classes") else None,
@@ -77,5 +80,20 @@ class ModelInfo:
             device=info.device,
             index=info.index,
             index_bytes=info.index_bytes,
+            recall=info.recall if info.HasField("recall") else None,
             notes=tuple(info.notes),
         )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What registering would take. `device_bytes` is apart from the index, which need not fit."""
+
+    upload_bytes: int
+    device_bytes: int
+    budget_bytes: int
+    index_bytes: int
+    build_seconds: float
+    curvature: str
+    index: str
+    refusal: str | None  # why it cannot fit, if it cannot

@@ -25,7 +25,7 @@ _METHOD_NAMES = np.array([enum_name(pb.Method, value) for value in pb.Method.val
 _NOT_AT_OPTIMUM = (
     "the estimator is not at the minimum of its objective on these rows, so answers describe small changes near "
     "its weights and not refits. Likely causes: other rows than it was fitted on, missing `weights`, no "
-    "convergence (raise max_iter or lower tol), or separable classes without a penalty"
+    "convergence (scale the columns, or use solver='newton-cholesky'), or separable classes without a penalty"
 )
 
 
@@ -126,12 +126,14 @@ class Model:
         aggregate: bool = False,
         rows: Any = None,
         refine: int = 0,
+        tokens: bool = False,
         timeout: float | None = None,
     ) -> Iterator[Influence]:
         """Streams the training rows that most drove each query's measure, in query order."""
         choice = {
             "top_k": requests.whole_number(top_k, "top_k"),
             "select": requests.choose(select, requests.SELECTS, "select"),
+            "tokens": bool(tokens),
         }
         results = itertools.starmap(
             _influence, self._score(queries, measure, aggregate, rows, refine, timeout, **choice)
@@ -238,5 +240,6 @@ def _influence(provenance: pb.Provenance, parts: Sequence[pb.QueryInfluence]) ->
         steps=first.solve.steps if solved else None,
         converged=first.solve.converged if solved else None,
         rescored=first.rescored,
+        token_scores=_joined_tensors(parts, "token_scores"),
         undefined=first.undefined or None,
     )

@@ -6,7 +6,7 @@ import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
@@ -16,6 +16,7 @@ from leaveout.errors import InvalidArgument, listing
 from leaveout.export.exported import Exported, matching
 from leaveout.rows import Rows, as_array, read_rows
 from leaveout.v1 import model_service_pb2 as pb
+from leaveout.v1.data_pb2 import Examples, Tensor
 
 _ROW_BLOB_BYTES = 8 * 2**20
 _WEIGHT_BLOB_BYTES = 64 * 2**20
@@ -32,17 +33,48 @@ class Blob:
     read: Callable[[], bytes]
 
 
-@dataclass(frozen=True)
 class Registration:
-    spec: pb.ModelSpec
-    blobs: dict[str, Blob]
-    is_estimator: bool
+    def __init__(self, exported: Exported, ids: np.ndarray | None, is_estimator: bool) -> None:
+        self._exported, self._ids, self.is_estimator = exported, ids, is_estimator
+        self.spec = exported.spec
+        self.blobs: dict[str, Blob] = {}
+
+    @property
+    def size(self) -> int:
+        """The bytes of its weights and rows."""
+        rows = self._exported.rows
+        return len(rows) * rows.row_bytes + sum(weight.nbytes for weight in self._exported.weights.values())
+
+    def outline(self) -> pb.EstimateModelRequest:
+        def shape_of(x: Any) -> Tensor:
+            return Tensor(shape=x.shape, dtype=tensors.dtype_code(str(x.dtype).removeprefix("torch.")))
+
+        rows = self._exported.rows
+        return pb.EstimateModelRequest(
+            spec=self.spec,
+            weights={name: shape_of(weight) for name, weight in self._exported.weights.items()},
+            rows=Examples(
+                inputs={name: shape_of(array) for name, array in rows.inputs.items()},
+                targets=None if rows.targets is None else shape_of(rows.targets),
+            ),
+        )
 
     def add(self, read: Callable[[], bytes]) -> str:
         data = read()
         digest = hashlib.sha256(data).hexdigest()
         self.blobs[digest] = Blob(len(data), read)
         return digest
+
+    def with_blobs(self) -> Self:
+        """Reads every weight and row once, to name the blobs."""
+        exported, spec = self._exported, self.spec
+        spec.weights.extend(map(self.add, _weight_blobs(exported)))
+        spec.rows.extend(map(self.add, _row_blobs(exported.rows)))
+        if exported.row_weights is not None:
+            spec.row_weights = self.add(tensors.encode(exported.row_weights).SerializeToString)
+        if self._ids is not None:
+            spec.ids = self.add(tensors.encode(self._ids).SerializeToString)
+        return self
 
 
 def _is_instance(model: Any, module: str, name: str) -> bool:
@@ -78,6 +110,8 @@ def prepare(
 ) -> Registration:
     if curvature not in _CURVATURES:
         raise InvalidArgument(f"{curvature!r} is not a curvature; use one of {listing(_CURVATURES)}")
+    if measures and not isinstance(measures, Mapping):
+        raise InvalidArgument("`measures` must map names to functions")
     is_estimator = _is_instance(model, "sklearn.base", "BaseEstimator")
     if not is_estimator and not _is_instance(model, "torch.nn", "Module"):
         raise InvalidArgument(
@@ -104,6 +138,7 @@ def prepare(
         exported = export_module(model, _with_numeric_targets(rows), weights, parameters, measures or {}, loss)
 
     spec = exported.spec
+    spec.target_columns.extend(rows.target_columns)
     spec.curvature = _CURVATURES[curvature]
     if damping is not None:
         spec.damping = _number(damping, "damping")
@@ -111,14 +146,8 @@ def prepare(
         spec.penalty.SetInParent()
         for glob, value in l2.items() if isinstance(l2, Mapping) else [("*", l2)]:
             spec.penalty.l2.update(dict.fromkeys(matching(glob, exported.aliases, "l2"), _number(value, "l2")))
-    registration = Registration(spec, {}, is_estimator)
-    spec.weights.extend(map(registration.add, _weight_blobs(exported)))
-    spec.rows.extend(map(registration.add, _row_blobs(_with_numeric_targets(exported.rows))))
-    if exported.row_weights is not None:
-        spec.row_weights = registration.add(tensors.encode(exported.row_weights).SerializeToString)
-    if ids is not None:
-        spec.ids = registration.add(tensors.encode(ids).SerializeToString)
-    return registration
+    exported.rows = _with_numeric_targets(exported.rows)
+    return Registration(exported, ids, is_estimator)
 
 
 def _with_numeric_targets(rows: Rows) -> Rows:

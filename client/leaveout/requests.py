@@ -56,7 +56,7 @@ def measure(choice: Measure) -> pb.Measure | None:
 def examples(queries: Any, info: ModelInfo) -> Examples | None:
     if queries is None:
         return None
-    rows = read_rows(queries, info.inputs[0].columns)
+    rows = read_rows(queries, info.inputs[0].columns, info.target_columns)
     if len(rows) * rows.row_bytes > LARGEST_REQUEST_BYTES - 2**20:
         raise InvalidArgument(f"the queries take over {LARGEST_REQUEST_BYTES >> 20} MiB; ask about fewer at a time")
     inputs = rows.inputs

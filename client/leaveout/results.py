@@ -64,7 +64,13 @@ class Influence(_Result):
     steps: int | None
     converged: bool | None
     rescored: int
+    token_scores: np.ndarray | None  # [rows, tokens], if asked for
     undefined: str | None  # why the scores are NaN
+
+    @property
+    def token_remainder(self) -> np.ndarray | None:
+        """The part of each score that belongs to no one token."""
+        return None if self.token_scores is None else self.scores - self.token_scores.sum(1)
 
     def _title(self) -> str:
         target = "" if self.target is None else f" for target {cell(self.target)}"

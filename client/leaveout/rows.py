@@ -9,6 +9,7 @@ import numpy as np
 from leaveout.errors import InvalidArgument, first_line, listing
 
 ONLY_INPUT = "input"
+LABELS, MASK, IGNORED = "labels", "attention_mask", -100
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Rows:
     by_keyword: bool = False
     columns: Sequence[str] = ()
     index: np.ndarray | None = None
+    target_columns: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))
@@ -48,9 +50,9 @@ def as_array(value: Any, what: str) -> np.ndarray:
         raise InvalidArgument(
             f"{what} must be an array or tensor with one entry for each row, not {type(value).__name__}"
         )
-    if array.dtype.kind == "u" and array.itemsize > 1:
+    if array.dtype.kind == "u" and array.itemsize > 1 and array.max(initial=0) < 2**63:
         return array.astype(np.int64)
-    if array.dtype.kind in "biuf":
+    if array.dtype.kind in "bif" or array.dtype == np.uint8:
         return array.astype(array.dtype.newbyteorder("="), copy=False)
     if array.dtype.kind == "c":
         raise InvalidArgument(f"{what} holds complex numbers; pass their real and imaginary parts")
@@ -75,8 +77,25 @@ def _frame(frame: Any, wanted: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     return np.column_stack([_numbers(frame[by_name[name]], f"the column {name!r}") for name in order]), order
 
 
-def read_rows(data: Any, columns: Sequence[str] = ()) -> Rows:
-    """Takes `(inputs, targets)` or bare inputs. A frame's columns are put in the order `columns`."""
+def _is_ragged(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(np.ndim(x) == 1 for x in value) and len(set(map(len, value))) > 1
+
+
+def _padded(value: Any, filler: int) -> Any:
+    """Token lists of different lengths, padded on the right."""
+    if not _is_ragged(value):
+        return value
+    rows = [as_array(row, "a row") for row in value]
+    padded = np.full(
+        (len(rows), max(map(len, rows))), filler, np.result_type(np.int64, *{x.dtype for x in rows if len(x)})
+    )
+    for line, row in zip(padded, rows, strict=True):
+        line[: len(row)] = row
+    return padded
+
+
+def read_rows(data: Any, columns: Sequence[str] = (), target_columns: Sequence[str] = ()) -> Rows:
+    """Takes `(inputs, targets)` or bare inputs. Frames' columns are put in the given orders."""
     is_pair = isinstance(data, tuple) or (isinstance(data, list) and len(data) == 2 and _is_input(data[0]))
     if is_pair and len(data) != 2:
         raise InvalidArgument(
@@ -85,17 +104,24 @@ def read_rows(data: Any, columns: Sequence[str] = ()) -> Rows:
     inputs, targets = data if is_pair else (data, None)
     if isinstance(inputs, Mapping):
         inputs = dict(inputs)
-        labels = inputs.pop("labels", None)
-        targets = labels if targets is None else targets
+        labels = inputs.pop(LABELS, None)
+        targets = _padded(labels if targets is None else targets, IGNORED)
+        if MASK not in inputs and _is_ragged(inputs.get("input_ids")):
+            inputs[MASK] = [np.ones(len(row), np.int64) for row in inputs["input_ids"]]
+        inputs = {name: _padded(x, 0) for name, x in inputs.items()}
         rows = Rows({name: _numbers(x, f"the input {name!r}") for name, x in inputs.items()}, None, by_keyword=True)
     elif hasattr(inputs, "columns"):
         table, order = _frame(inputs, columns)
         index = np.asarray(inputs.index) if hasattr(inputs, "index") else np.arange(len(table))
+        index = np.array([str(key) for key in index]) if index.dtype.kind == "O" else index
         numbered = index.dtype.kind == "i" and (index == np.arange(len(table))).all()
         rows = Rows({ONLY_INPUT: table}, None, columns=order, index=None if numbered else index)
     else:
         rows = Rows({ONLY_INPUT: _numbers(inputs, "the input")}, None, columns=columns)
-    if targets is not None:
+    if len(getattr(targets, "columns", ())) > 1:
+        table, order = _frame(targets, target_columns)
+        rows = replace(rows, targets=table, target_columns=order)
+    elif targets is not None:
         rows = replace(rows, targets=as_array(targets, "the targets"))
     counts = {f"the input {name!r}": len(array) for name, array in rows.inputs.items()}
     counts |= {} if rows.targets is None else {"the targets": len(rows.targets)}

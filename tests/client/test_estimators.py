@@ -131,3 +131,14 @@ def test_the_client_works_without_torch(remote):
     printed = subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], text=True)
     assert printed.startswith("[9.0, 2.25, 20.25]\n")
     assert "server extra" in printed
+
+
+def test_target_frames_are_matched_by_name_and_any_index_gives_ids(client):
+    x, y = regression()
+    frame = pd.DataFrame(x, index=pd.MultiIndex.from_product([["a", "b"], range(20)]))
+    targets = pd.DataFrame({"u": y, "v": y**2})
+    model = client.register("targets", Ridge().fit(x, targets), (frame, targets))
+    assert_close(model.scores((x, targets[["v", "u"]])), model.scores((x, targets.to_numpy())))
+    assert model.leave_one_out([21]).ids.tolist() == ["('b', 1)"]
+    hashes = np.arange(40, dtype=np.uint64) + 2**63
+    assert client.register("hashes", Ridge().fit(x, y), (x, y), ids=hashes).leave_one_out([1]).ids == [str(2**63 + 1)]

@@ -1,6 +1,7 @@
 """What exporting a module must keep, and what it must refuse."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import leaveout
+from architectures import bert
 from oracle import Oracle, assert_close
 from samples import classification, mlp
 
@@ -156,3 +158,25 @@ def test_half_precision_weights_are_scored_in_full_precision(client, dtype, curv
     model = client.register("half", module, train, loss="mse", damping=0.01, curvature=curvature)
     oracle = Oracle(module, train, lambda o, t: (o - t).square())
     assert_close(model.scores(train), oracle.scores(train, damping=0.01), 1e-4)
+
+
+def test_a_loss_that_is_no_sum_over_rows_is_pointed_out(client):
+    with pytest.warns(UserWarning, match="neither the sum nor the mean"):
+        client.register("rmse", mlp(4, 1), (TRAIN[0], TRAIN[0][:, :1] * 9), loss=lambda o, t: F.mse_loss(o, t).sqrt())
+
+
+def test_threads_can_register_at_once(client):
+    networks = [mlp(4, 3 + width, 3) for width in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        models = list(pool.map(lambda net: client.register("threads", net, TRAIN, loss="cross_entropy"), networks))
+    assert [model.info.parameters for model in models] == [27, 35, 43, 51]
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_an_adapters_trained_biases_are_scored(client):
+    import peft
+
+    base, train, loss, _ = bert()
+    module = peft.get_peft_model(base, peft.LoraConfig(r=1, target_modules=["query"], bias="all"))
+    trained = module.get_nb_trainable_parameters()[0]
+    assert client.register("biases", module.requires_grad_(False), train, loss=loss).info.parameters == trained

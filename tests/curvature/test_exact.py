@@ -220,3 +220,32 @@ def test_separable_classes_have_no_optimum(client):
     with pytest.warns(leaveout.NotAtOptimumWarning, match="separable"):
         model = client.register("separable", logistic(C=np.inf, solver="lbfgs", tol=1e-10).fit(x, y), (x, y))
     assert np.isfinite(model.scores((x, y))).all()
+
+
+@pytest.mark.parametrize("span", [60, 1800])
+def test_a_timestamp_column_gives_the_answers_of_a_centred_one(tmp_path, cache, span):
+    x, y = regression()
+    x[:, 0] *= span / 4
+    dated = x + np.array([1.7e9, 0, 0, 0])
+    estimator = Ridge().fit(dated, y)
+    with leaveout.local(tmp_path, cache.url) as client:
+        expected = client.register("centred", Ridge().fit(x, y), (x, y)).scores((x, y))
+        assert_close(client.register("dated", estimator, (dated, y)).scores((dated, y)), expected)
+    with leaveout.local(tmp_path, cache.url) as client:
+        model, after = client.model("dated"), refitted(estimator, dated, y, [3])
+        assert_close(model.leave_one_out([3], method="refit").loo_output, after.predict(dated[[3]]))
+        change = after.intercept_ - estimator.intercept_
+        assert_close(model.without([3]).parameter_change["intercept"], change, 1e-5)
+        assert_close(model.without([3], measure=leaveout.Parameter("intercept")).change, [change], 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_unconverged_fit_on_unscaled_columns_is_not_damped_away(client):
+    x, y = classification(300)
+    x = x * [1, 1, 100, 3000]
+    early = logistic().fit(x, y)
+    expected = client.register("converged", early, (x, y)).scores((x[:20], y[:20]))
+    early.coef_ *= 0.85
+    model = client.register("unconverged", early, (x, y))
+    assert model.info.regime == "proximal"
+    assert np.linalg.norm(model.scores((x[:20], y[:20])) - expected) < 0.25 * np.linalg.norm(expected)

@@ -3,6 +3,7 @@
 A linear layer comes before each one, so that its first and second derivatives are both exercised.
 """
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,6 +115,13 @@ GROUPS = {
         "GRUCell": (with_layer(nn.GRUCell(4, 2), lambda cell, x: cell(x, cell(x))), FLAT),
         "LSTMCell": (with_layer(nn.LSTMCell(4, 2), lambda cell, x: cell(x, cell(x))[1]), FLAT),
         "Transformer": (with_layer(nn.Transformer(4, 2, 1, 1, **TRANSFORMER), lambda layer, x: layer(x, x)), LINE),
+        "causal encoder": (
+            with_layer(
+                nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, **TRANSFORMER), 1),
+                lambda layer, x: layer(x, mask=torch.ones(x.shape[1], x.shape[1]).triu(1).bool()),
+            ),
+            (3, 4),
+        ),
         "masked encoder": (
             with_layer(
                 nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, **TRANSFORMER), 1),
@@ -163,6 +171,13 @@ GROUPS = {
         ),
         "logic": (lambda x: torch.where((x > 0) & ~(x > 1) | (x < -1), x, x.sign()) * (x != 0).to(x.dtype), FLAT),
         "positions": (lambda x: x * torch.arange(4).float().add(1).log() + torch.linspace(0, 1, 4), FLAT),
+        "a constant beside an in-place step": (lambda x: x.sin().add_(1) / torch.tensor(2.0).sqrt(), FLAT),
+        "NumPy on a length": (lambda x: x.sum(1) / np.sqrt(x.shape[1]), LINE),
+        "data": (lambda x: x * x.data.cos(), FLAT),
+        "matrices": (
+            lambda x: (x @ x.mT + torch.eye(2)).inverse() * (x @ x.mT + torch.eye(2)).logdet()[:, None, None],
+            LINE,
+        ),
         "assignment": (written_in_place, LINE),
     },
 }
@@ -207,6 +222,7 @@ LOSSES = {
     "MarginRankingLoss": (lambda o, t: F.margin_ranking_loss(o[:, 0], o[:, 1], t[:, 0], margin=2), SIGNS),
     "summed class weights": (lambda o, t: F.cross_entropy(o, t, o.new_tensor([1, 2, 3]), reduction="sum"), LABELS),
     "smoothed soft labels": (lambda o, t: F.cross_entropy(o, t, o.new_tensor([1, 2, 3]), label_smoothing=0.2), CHANCES),
+    "a distribution": (lambda o, t: -torch.distributions.Categorical(logits=o).log_prob(t).mean(), LABELS),
     "ignore_index": (lambda o, t: F.cross_entropy(o, t, ignore_index=1, reduction="none"), LABELS),
 }
 
@@ -224,11 +240,20 @@ def test_multi_margin_loss(client):
     check(client, nn.Linear(4, 3), (torch.randn(4, 4), LABELS), nn.MultiMarginLoss(p=2), plain)
 
 
-def test_labels_at_many_positions(client):
-    labels = torch.randint(3, (4, 2, 3))
-    labels[0, 0] = -100
-    for loss in ("cross_entropy", nn.CrossEntropyLoss(label_smoothing=1e-12)):
-        check(client, nn.Conv2d(2, 3, 1), (torch.randn(4, 2, 2, 3), labels), loss, F.cross_entropy)
+@pytest.mark.parametrize("loss", ["cross_entropy", nn.CrossEntropyLoss(), nn.CrossEntropyLoss(label_smoothing=1e-12)])
+@pytest.mark.parametrize("classes_last", [False, True])
+def test_every_counted_position_weighs_the_same(client, loss, classes_last):
+    """As in torch's mean over a batch. There are as many positions as classes, so only the trace tells them apart."""
+    x, labels = torch.randn(4, 3, 2), torch.randint(3, (4, 3))
+    labels[0, :2] = -100
+    turned = classes_last and loss == "cross_entropy"
+    module = nn.Linear(2, 3) if turned else Custom(lambda m, x: m.layer(x).mT, layer=nn.Linear(2, 3))
+    counts = (labels >= 0).sum(1).double()
+    oracle = Oracle(
+        module, (x, labels), lambda o, t: F.cross_entropy(o.mT if turned else o, t), 0, counts / counts.mean()
+    )
+    model = client.register("positions", module, (x, labels), loss=loss, damping=0.1)
+    assert_close(model.scores((x, labels)), oracle.scores((x, labels), damping=0.1))
 
 
 def test_every_listed_operator_exists_and_is_not_random():

@@ -5,30 +5,31 @@ import pytest
 import torch
 from torch import nn
 
-from leaveout_server.index import choice
-from leaveout_server.index.base import Select, scan
+from leaveout_server.index.base import Select
 from leaveout_server.index.factored import FactoredIndex
-from leaveout_server.index.live import NoIndex
-from leaveout_server.index.shortlist import shortlisted_top
+from leaveout_server.index.shortlist import Caution, shortlisted_top
+from leaveout_server.index.sketch import SketchIndex
+from leaveout_server.index.tables import product
 from leaveout_server.index.whole import WholeIndex
+from leaveout_server.runtime import build
 from oracle import assert_close
 from samples import classification, mlp, trained
 
 TRAIN, QUERIES = classification(2500, 60, 4), classification(30, 60, 4, seed=1)
-BUILDERS = {"whole": WholeIndex, "factored": FactoredIndex, "none": lambda fit, shelf: NoIndex(fit)}
+KINDS = {"exact": [WholeIndex, FactoredIndex], "ekfac": [WholeIndex, FactoredIndex, SketchIndex]}
 
 
 def register_as(client, monkeypatch, kind, network, **options):
-    monkeypatch.setattr(choice, "_cheapest", lambda *_: (BUILDERS[kind], 0))
-    model = client.register(kind, network, TRAIN, loss="cross_entropy", **options)
-    assert model.info.index == kind
+    monkeypatch.setattr(build, "choose_index", lambda *_: kind)
+    model = client.register(kind.kind, network, TRAIN, loss="cross_entropy", **options)
+    assert model.info.index == kind.kind
     return model
 
 
 @pytest.mark.parametrize(("curvature", "width"), [("exact", 3), ("ekfac", 50)])
 def test_all_indexes_agree(client, monkeypatch, curvature, width):
     network = trained(nn.Sequential(nn.Linear(60, width), nn.LayerNorm(width), mlp(width, width, 4)), *TRAIN)
-    models = [register_as(client, monkeypatch, kind, network, curvature=curvature) for kind in BUILDERS]
+    models = [register_as(client, monkeypatch, kind, network, curvature=curvature) for kind in KINDS[curvature]]
     expected, rows = models[0].scores(QUERIES, refine=0), np.arange(2400, 0, -2)
     for model in models:
         assert_close(model.scores(QUERIES), expected, 1e-4)
@@ -54,7 +55,14 @@ def test_the_factored_shortlist_returns_the_exact_top_rows(client, damping, rows
 def test_the_shortlist_widens_with_the_rough_scores_errors():
     exact, sizes = torch.randn(3, 3000), torch.ones(3000)
     rough = exact + torch.randn(3, 3000) * torch.tensor([[0.001], [0.2], [30]])
-    top = shortlisted_top(rough, sizes, lambda which, places: exact[which[:, None], places], 10, Select.POSITIVE, 0.01)
+    top = shortlisted_top(
+        rough,
+        sizes,
+        lambda which, places: exact[which[:, None], places],
+        10,
+        Select.POSITIVE,
+        Caution(20, 1, torch.sigmoid, 1e-3),
+    )
     assert top.places.tolist() == exact.topk(10).indices.tolist()
     assert top.rescored[0] < 50 < top.rescored[1] < 1500 < top.rescored[2]
 
@@ -62,4 +70,4 @@ def test_the_shortlist_widens_with_the_rough_scores_errors():
 @pytest.mark.parametrize("rows", [3, 4096, 4099])
 def test_a_thin_scan_is_a_matrix_product(rows):
     queries, table = torch.randn(2, 100).double(), torch.randn(rows, 100).double()
-    assert_close(scan(queries, table), queries @ table.T, 1e-12)
+    assert_close(product(queries, table), queries @ table.T, 1e-12)

@@ -159,7 +159,7 @@ def upload_messages(registration):
 
 
 def ridge_registration():
-    return prepare(Ridge().fit(*regression()), regression())
+    return prepare(Ridge().fit(*regression()), regression()).with_blobs()
 
 
 def set_operator(name):

@@ -138,12 +138,10 @@ def test_a_slow_reader_holds_nobody_up(client):
 MEASURE_MEMORY = r"""
 import re, sys, pathlib, torch, leaveout
 from leaveout_server.rpc.server import Config, Server
-from leaveout_server.index import choice, live
-choice._cheapest = lambda *_: (lambda fit, shelf: live.NoIndex(fit), 0)  # the index may grow; nothing else may
 torch.manual_seed(0)
 net = torch.nn.Sequential(torch.nn.Conv1d(1, 256, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(256 * 30, 3))
 x, y = torch.randn(10000, 1, 32), torch.randint(3, (10000,))
-server = Server(Config("127.0.0.1:0", pathlib.Path(sys.argv[1]), device="cpu", memory=2**28))
+server = Server(Config("127.0.0.1:0", pathlib.Path(sys.argv[1]), device="cpu", memory=2**26))
 with leaveout.Client(server.address) as client:
     for rows, queries, steps in ((100, 1, 10), (10000, 1, 0), (100, 1000, 0), (100, 1, 5000)):
         model = client.register("m", net, (x[:rows], y[:rows]), loss="cross_entropy", curvature="ekfac", damping=1e-9)

@@ -93,7 +93,7 @@ def export_estimator(
     exported = (_classifier if isinstance(estimator, LogisticRegression) else _regressor)(estimator, rows, weights)
     spec = exported.spec
 
-    coef = np.asarray(estimator.coef_)
+    coef = estimator.coef_.toarray() if hasattr(estimator.coef_, "toarray") else np.asarray(estimator.coef_)
     exported.weights = {"coef": coef}
     if estimator.fit_intercept:
         exported.weights["intercept"] = np.asarray(estimator.intercept_).reshape(coef.shape[:-1])

@@ -28,6 +28,8 @@ def matching(globs: str | Iterable[str], aliases: Mapping[str, str], option: str
     """The parameters that any glob names, in the model's order."""
     chosen: set[str] = set()
     for glob in [globs] if isinstance(globs, str) else globs:
+        if not isinstance(glob, str):
+            raise InvalidArgument(f"`{option}` takes parameters' names or globs, such as 'head.*', not the parameters")
         found = {name for alias, name in aliases.items() if fnmatchcase(alias, glob)}
         if not found:
             raise InvalidArgument(f"{glob!r} in `{option}` matches no parameter; there are {listing(aliases)}")

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -47,8 +48,10 @@ def _export(
     model: Sequence[Tensor],
 ) -> Graph:
     """`outputs` is the first row's, and `varying` names its axes that follow the row's length."""
-    if not callable(function):
-        raise InvalidArgument(f"{what} must be a function of (outputs, targets), not {type(function).__name__}")
+    if not callable(function) or isinstance(function, type):
+        raise InvalidArgument(
+            f"{what} must be a function of (outputs, targets) or a module's instance, not {function!r}"
+        )
     known = exported.rows.targets
     applied = _Applied(function, outputs.dtype)
     targets = torch.zeros(1) if known is None else _like(known[:1], outputs)
@@ -114,17 +117,53 @@ def add_loss(
 ) -> None:
     if loss is None or (isinstance(loss, str) and loss not in _BUILT_IN):
         raise InvalidArgument(f"a module needs `loss`: one of {listing(_BUILT_IN)}, or a function; not {loss!r}")
-    if exported.rows.targets is None and loss != "causal_lm":
+    if exported.rows.targets is None and loss not in ("causal_lm", "seq2seq_lm"):
         raise InvalidArgument("training rows need targets; pass (inputs, targets)")
-    if isinstance(loss, str):
-        exported.spec.loss.name = _BUILT_IN[loss]
-        return
-    if name := _built_in_equal(loss, outputs, exported.rows.targets):
+    targets = exported.rows.targets
+    if loss == "cross_entropy" and outputs.ndim == 3 and list(varying) == [1]:
+        loss = _token_cross_entropy
+    name = loss if isinstance(loss, str) else _built_in_equal(loss, outputs, targets)
+    if name:
         exported.spec.loss.name = _BUILT_IN[name]
-    else:
+    elif not isinstance(loss, str):
         exported.spec.loss.graph.CopyFrom(_export(exported, loss, "the loss", outputs, varying, model))
-    if (by_class := _cancelled_weights(_Applied(loss, outputs.dtype), outputs, exported.rows.targets)) is not None:
+    if name == loss == "cross_entropy" and targets is not None and targets.shape[1:] == outputs.shape[2:] != ():
+        loss = _labels_cross_entropy
+    if isinstance(loss, str) or targets is None:
+        return
+    applied = _Applied(loss, outputs.dtype)
+    if (by_class := _cancelled_weights(applied, outputs, targets)) is not None:
         exported.row_weights = by_class * (1 if exported.row_weights is None else exported.row_weights)
+    elif not name and not _adds_up(applied, outputs.detach(), targets):
+        warnings.warn(
+            "the loss of a batch is neither the sum nor the mean of its rows' losses, so applying it to one row at "
+            "a time describes another objective than training had; for RMSE, pass 'mse', which has the same optimum",
+            stacklevel=5,
+        )
+
+
+def _labels_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(outputs, targets.long())
+
+
+def _token_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
+    """For logits whose first axis follows the row's length, and so cannot be the classes."""
+    return F.cross_entropy(outputs.mT, targets)
+
+
+def _together_and_alone(loss: _Applied, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The loss of a batch of two unlike rows, and of each on its own."""
+    pair, labels = torch.cat([outputs, outputs / 2]), _like(targets, outputs)
+    return loss(pair, labels).sum(), torch.stack([loss(pair[row, None], labels[row, None]).sum() for row in (0, 1)])
+
+
+def _adds_up(loss: _Applied, outputs: Tensor, targets: np.ndarray) -> bool:
+    other = int((targets[:1000] != targets[0]).reshape(len(targets[:1000]), -1).any(1).argmax())
+    try:
+        together, alone = _together_and_alone(loss, outputs, targets[[0, other]])
+    except Exception:
+        return True  # written for one row only
+    return not all(differ(together, expected) for expected in (alone.mean(), alone.sum(), alone[0]))
 
 
 def _built_in_equal(loss: Any, outputs: Tensor, targets: Any) -> str | None:
@@ -143,7 +182,7 @@ def _built_in_equal(loss: Any, outputs: Tensor, targets: Any) -> str | None:
 
 
 class _ClassWeights(TorchFunctionMode):
-    """Notes the class weights by which a mean-reduced loss divides."""
+    """Notes what a mean-reduced loss divides by: the class weights of the labels that are not ignored."""
 
     found: Tensor | None = None
 
@@ -153,7 +192,9 @@ class _ClassWeights(TorchFunctionMode):
             call = inspect.signature(function).bind(*arguments, **keywords)
             call.apply_defaults()
             weight, labels = call.arguments["weight"], call.arguments["target"]
-            if weight is not None and call.arguments["reduction"] == "mean" and not labels.is_floating_point():
+            if call.arguments["reduction"] == "mean" and not labels.is_floating_point():
+                logits = call.arguments["input"]
+                weight = logits.new_ones(logits.shape[min(1, logits.ndim - 1)]) if weight is None else weight
                 known = (labels >= 0) & (labels < len(weight)) & (labels != call.arguments["ignore_index"])
                 self.found = weight.detach()[labels * known] * known
                 # The server names the row of a label that is out of range.
@@ -163,7 +204,7 @@ class _ClassWeights(TorchFunctionMode):
 
 
 def _cancelled_weights(loss: _Applied, outputs: Tensor, targets: Any) -> np.ndarray | None:
-    """Class weights cancel in the mean over one row, so they become row weights with mean 1."""
+    """Class weights and label counts cancel in the mean over one row, so they become row weights with mean 1."""
     parts, size = [], max(1, _BLOCK_ELEMENTS // outputs.numel())
     outputs = outputs.detach()
     for start in range(0, len(targets), size):
@@ -173,13 +214,17 @@ def _cancelled_weights(loss: _Applied, outputs: Tensor, targets: Any) -> np.ndar
             if watcher.found is None:
                 return None
             loss(outputs.expand(len(block), *outputs.shape[1:]).contiguous(), block)
+        if watcher.found.numel() % len(block):
+            return None  # written for one row only
         parts.append(watcher.found.reshape(len(block), -1).sum(1).double().numpy())
     weights = np.concatenate(parts)
+    if weights.min() == weights.max():
+        return None
 
     unlike = [int(weights.argmax()), int(np.where(weights > 0, weights, np.inf).argmin())]
-    pair, labels = torch.cat([outputs, 1 - outputs]), _like(targets[unlike], outputs)
-    alone = torch.stack([loss(pair[row, None], labels[row, None]).sum() for row in (0, 1)])
-    if differ(loss(pair, labels).sum(), alone @ torch.from_numpy(weights[unlike] / weights[unlike].sum()).to(alone)):
+    with _ClassWeights():
+        together, alone = _together_and_alone(loss, outputs, targets[unlike])
+    if differ(together, alone @ torch.from_numpy(weights[unlike] / weights[unlike].sum()).to(alone)):
         raise InvalidArgument(
             "the loss mixes class-weighted and other terms, so it is no weighted mean over rows; "
             "use reduction='none' and apply the weights yourself"

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from leaveout.export.functions import Function, add_loss, add_measures
 from leaveout.export.lengths import could_be_sequence, traced_lengths
 from leaveout.export.serialise import serialise
 from leaveout.export.tracing import differ, gradients, output_position, plain_torch, runner, trace
-from leaveout.rows import Rows
+from leaveout.rows import LABELS, MASK, Rows
 from leaveout.v1 import model_service_pb2 as pb
+
+_TRAINED_BIASES = {"all": (".bias",), "lora_only": (".base_layer.bias",)}
 
 
 def _scored(module: nn.Module, globs: str | Iterable[str] | None, aliases: Mapping[str, str]) -> list[str]:
@@ -26,7 +29,9 @@ def _scored(module: nn.Module, globs: str | Iterable[str] | None, aliases: Mappi
         active: Any = module.active_adapters
         adapters = set(active() if callable(active) else active)
         # A saved adapter is loaded frozen, so requires_grad says nothing here.
-        names = [name for name, _ in module.named_parameters() if adapters & set(name.split("."))]
+        configs: Any = module.peft_config
+        biases = tuple(end for name in adapters for end in _TRAINED_BIASES.get(getattr(configs[name], "bias", ""), ()))
+        names = [n for n, _ in module.named_parameters() if adapters & set(n.split(".")) or n.endswith(biases)]
     else:
         names = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
     if not names:
@@ -54,6 +59,8 @@ def _private_copy(module: nn.Module, scored: Sequence[str]) -> nn.Module:
     for part in private.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # type: ignore[union-attr]
+        if getattr(getattr(part, "config", None), "_experts_implementation", None) and hasattr(part, "num_experts"):
+            part.config._experts_implementation = "batched_mm"  # type: ignore[union-attr]
     return private
 
 
@@ -66,7 +73,11 @@ class _OneRow(nn.Module):
         self.squeezed = self.doubled = False
 
     def plain(self, *inputs: Tensor) -> Tensor:
-        result = self.model(**dict(zip(self.keywords, inputs, strict=True))) if self.keywords else self.model(*inputs)
+        named = dict(zip(self.keywords, inputs, strict=True)) if self.keywords else {}
+        if LABELS in named:
+            model: Any = self.model
+            named["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=named.pop(LABELS))
+        result = self.model(**named) if named else self.model(*inputs)
         output = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
         if not isinstance(output, Tensor):
             raise InvalidArgument(
@@ -120,7 +131,7 @@ def _row(sample: Sequence[Tensor], number: int) -> list[Tensor]:
 
 def _sample(rows: Rows, dtype: torch.dtype) -> list[Tensor]:
     """The first row, the last, and the one with most padding."""
-    mask = rows.inputs.get("attention_mask")
+    mask = rows.inputs.get(MASK)
     middle = len(rows) // 2 if mask is None else int(mask.reshape(len(mask), -1).sum(1).argmin())
     chosen = [torch.from_numpy(np.nan_to_num(x)) for x in rows[[0, middle, len(rows) - 1]].inputs.values()]
     return [x.to(dtype) if x.is_floating_point() else x for x in chosen]
@@ -155,22 +166,35 @@ def _checked_lengths(
 ) -> dict[str, pb.Length]:
     lengths = traced_lengths(program, names)
 
-    def holds_at(choose: Callable[[pb.Length], int]) -> bool:
-        row = _row(sample, 0)
-        cut = [x[:, : choose(lengths[name])] if name in lengths else x for name, x in zip(names, row, strict=True)]
+    def holds_at(group: pb.Length, size: int) -> bool:
+        cut = [x[:, :size] if lengths.get(name) is group else x for name, x in zip(names, _row(sample, 0), strict=True)]
         try:
             with torch.no_grad():
                 return not differ(runner(program)(*cut), row_model(*cut))
         except Exception:
             return False
 
-    if lengths and not holds_at(lambda length: length.minimum + 1 if length.minimum == 2 else length.minimum):
-        return {}
-    # Tracing assumes, without recording it, that no length is 1.
-    if lengths and holds_at(lambda length: 1 if length.minimum == 2 else length.minimum):
-        for length in lengths.values():
-            length.minimum = 1 if length.minimum == 2 else length.minimum
+    for group in {id(length): length for length in lengths.values()}.values():
+        if not holds_at(group, max(3, group.minimum)):
+            return {}
+        # Tracing rules out any size of 1, a length less one included, whether or not that matters.
+        while 1 < group.minimum <= 3 and holds_at(group, group.minimum - 1):
+            group.minimum -= 1
     return lengths
+
+
+def _padding_is_idle(
+    row_model: _OneRow, sample: Sequence[Tensor], lengths: Mapping[str, pb.Length], per_token: bool
+) -> bool:
+    """Whether the most padded row gives the same outputs without its padding."""
+    row, limits = dict(zip(row_model.keywords or (), _row(sample, 1), strict=True)), lengths[MASK]
+    if row[MASK].ndim != 2 or not row[MASK].any():
+        return False
+    length = max(int(row[MASK][0].nonzero()[-1]) + 1, limits.minimum)
+    cut = [x[:, :length] if lengths.get(name) is limits else x for name, x in row.items()]
+    with torch.no_grad():
+        padded = row_model(*row.values())
+        return length < row[MASK].shape[1] and not differ(row_model(*cut), padded[:, :length] if per_token else padded)
 
 
 def export_module(
@@ -181,9 +205,16 @@ def export_module(
     measures: Mapping[str, Function],
     loss: str | Function | None,
 ) -> Exported:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InvalidArgument("TorchScript cannot be exported; register the module that it was made from")
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
     aliases = {name: first_names[id(p)] for name, p in module.named_parameters(remove_duplicate=False)}
     scored = _scored(module, parameters, aliases)
+    two_sided = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    if loss == "seq2seq_lm" or (loss == "causal_lm" and two_sided):
+        if rows.targets is None or not rows.by_keyword:
+            raise InvalidArgument("an encoder-decoder needs rows of ({'input_ids': …}, labels)")
+        loss, rows = "seq2seq_lm", replace(rows, inputs={**rows.inputs, LABELS: rows.targets}, targets=None)
     with plain_torch(), torch.random.fork_rng(devices=[]):
         private = _private_copy(module, scored)
         named = dict(private.named_parameters())
@@ -198,6 +229,9 @@ def export_module(
                     "usual cause, so write that step with ordinary torch operators"
                 )
         lengths = _checked_lengths(program, row_model, sample, list(rows.inputs))
+
+        if MASK in lengths and _padding_is_idle(row_model, sample, lengths, loss == "causal_lm"):
+            lengths[MASK].mask = MASK  # the inputs of one length share this message
 
         held: dict[str, Any] = {name: named[name].detach() for name in scored}
         graph = serialise(program, {id(p): name for name, p in named.items()}, "constant", held)

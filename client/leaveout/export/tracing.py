@@ -2,10 +2,12 @@
 
 import logging
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from leaveout.errors import InvalidArgument, first_line
 
+_TURN = threading.RLock()
 _RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 
 
@@ -32,7 +35,7 @@ def _(kind: str, x: Tensor, state: list[Tensor], parameters: list[Tensor], optio
 @torch.library.custom_op("leaveout::detach", mutates_args=())
 def _detach(x: Tensor) -> Tensor:
     """Stands in for a stopped gradient, which the removal of in-place operators would lose."""
-    raise NotImplementedError("replaced once the trace is done")
+    return x.clone()
 
 
 _detach.register_fake(torch.empty_like)
@@ -58,6 +61,8 @@ class _StandIns(TorchFunctionMode):
             return tuple(_recurrent(_RECURRENT[function], x, state, list(parameters), options))
         if function is F.gaussian_nll_loss:
             function = _gaussian_nll_loss
+        elif function == Tensor.data.__get__:  # type: ignore[attr-defined]
+            function = Tensor.detach
         return function(*arguments, **(keywords or {}))
 
 
@@ -73,14 +78,24 @@ class _Traced(nn.Module):
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Gradients on, and the fused paths that hide a model's operators off."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.backends.opt_einsum.flags(enabled=False):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    """Gradients on; fused paths that hide operators, and checks that read a tensor's values, off.
+
+    These settings and torch.export's own are shared by the whole process, so threads take turns.
+    """
+    with _TURN, ExitStack() as stack:
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        for change in (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.backends.opt_einsum.flags(enabled=False),
+            patch.object(torch.distributions.Distribution, "_validate_args", False),
+            patch.object(
+                nn.modules.transformer, "_detect_is_causal_mask", lambda mask, told=None, size=None: bool(told)
+            ),
+        ):
+            stack.enter_context(change)
+        yield
 
 
 @contextmanager
@@ -101,7 +116,9 @@ def trace(module: nn.Module, inputs: Sequence[Tensor], dynamic: Sequence[dict[in
     try:
         with _quietly():
             shapes = (list(dynamic),) if any(dynamic) else None
-            program = torch.export.export(_Traced(module), (list(inputs),), dynamic_shapes=shapes, strict=False)
+            program = torch.export.export(
+                _Traced(module), ([x.clone() for x in inputs],), dynamic_shapes=shapes, strict=False
+            )
             _stop_gradients(program.graph_module)
             if _mutates(program.graph_module):
                 program = program.run_decompositions({})
@@ -144,6 +161,8 @@ def _restore_operators(module: torch.fx.GraphModule) -> None:
         for node in list(part.graph.nodes):
             if node.target is torch.ops.leaveout.detach.default:
                 node.target = torch.ops.aten.detach.default
+            elif node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+                node.target = torch.ops.aten.reshape.default  # real strides can differ from those traced
             elif node.target is torch.ops.aten.copy.default:  # it has no derivative
                 with part.graph.inserting_before(node):
                     source = part.graph.call_function(torch.ops.aten.type_as.default, (node.args[1], node.args[0]))

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from leaveout.v1 import data_pb2 as leaveout_dot_v1_dot_data__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#leaveout/v1/influence_service.proto\x12\x0bleaveout.v1\x1a\x16leaveout/v1/data.proto\"g\n\x07Measure\x12\x0e\n\x04name\x18\x01 \x01(\tH\x00\x12\x10\n\x06output\x18\x02 \x01(\x03H\x00\x12\x32\n\tparameter\x18\x03 \x01(\x0b\x32\x1d.leaveout.v1.ParameterElementH\x00\x42\x06\n\x04kind\"/\n\x10ParameterElement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x03\"\x16\n\x06RowSet\x12\x0c\n\x04rows\x18\x01 \x03(\x03\"S\n\nProvenance\x12\x0f\n\x07version\x18\x01 \x01(\t\x12#\n\x06regime\x18\x02 \x01(\x0e\x32\x13.leaveout.v1.Regime\x12\x0f\n\x07measure\x18\x03 \x01(\t\"\xbf\x02\n\x15ScoreInfluenceRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.leaveout.v1.Examples\x12%\n\x07measure\x18\x03 \x01(\x0b\x32\x14.leaveout.v1.Measure\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12#\n\x06select\x18\x05 \x01(\x0e\x32\x13.leaveout.v1.Select\x12\x12\n\nall_scores\x18\x06 \x01(\x08\x12\x11\n\taggregate\x18\x07 \x01(\x08\x12\'\n\ncandidates\x18\x08 \x01(\x0b\x32\x13.leaveout.v1.RowSet\x12\x0e\n\x06refine\x18\t \x01(\x03\x12\x0e\n\x06packed\x18\n \x01(\x08\x42\x08\n\x06_top_k\"s\n\x16ScoreInfluenceResponse\x12+\n\nprovenance\x18\x01 \x01(\x0b\x32\x17.leaveout.v1.Provenance\x12,\n\x07results\x18\x02 \x03(\x0b\x32\x1b.leaveout.v1.QueryInfluence\"\x85\x02\n\x0eQueryInfluence\x12\r\n\x05query\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01\x12#\n\x06target\x18\x03 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0c\n\x04rows\x18\x04 \x03(\x03\x12\x0e\n\x06scores\x18\x05 \x03(\x01\x12\x15\n\rpacked_scores\x18\x06 \x01(\x0c\x12 \n\x03ids\x18\x07 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12!\n\x05solve\x18\x08 \x01(\x0b\x32\x12.leaveout.v1.Solve\x12\x11\n\tundefined\x18\t \x01(\t\x12\x11\n\tcontinues\x18\n \x01(\x08\x12\x10\n\x08rescored\x18\x0b \x01(\x03\";\n\x05Solve\x12\x10\n\x08residual\x18\x01 \x01(\x01\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x11\n\tconverged\x18\x03 \x01(\x08\"\xbb\x01\n\x18\x41pproxLeaveOneOutRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\x12!\n\x04rows\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.RowSet\x12#\n\x06method\x18\x03 \x01(\x0e\x32\x13.leaveout.v1.Method\x12!\n\x05group\x18\x04 \x01(\x0b\x32\x12.leaveout.v1.Group\x12\x0e\n\x06packed\x18\x05 \x01(\x08\"p\n\x05Group\x12&\n\x07queries\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.Examples\x12%\n\x07measure\x18\x02 \x01(\x0b\x32\x14.leaveout.v1.Measure\x12\x18\n\x10parameter_change\x18\x03 \x01(\x08\"\x8b\x02\n\x19\x41pproxLeaveOneOutResponse\x12+\n\nprovenance\x18\x01 \x01(\x0b\x32\x17.leaveout.v1.Provenance\x12\'\n\x04rows\x18\x02 \x01(\x0b\x32\x17.leaveout.v1.RowEffectsH\x00\x12\x32\n\x07summary\x18\x03 \x01(\x0b\x32\x1f.leaveout.v1.LeaveOneOutSummaryH\x00\x12)\n\x05group\x18\x04 \x01(\x0b\x32\x18.leaveout.v1.GroupEffectH\x00\x12\x31\n\tparameter\x18\x05 \x01(\x0b\x32\x1c.leaveout.v1.ParameterChangeH\x00\x42\x06\n\x04part\"\xa9\x02\n\nRowEffects\x12\x0c\n\x04rows\x18\x01 \x03(\x03\x12 \n\x03ids\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0c\n\x04loss\x18\x03 \x03(\x01\x12\x10\n\x08loo_loss\x18\x04 \x03(\x01\x12\'\n\nloo_output\x18\x05 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x10\n\x08leverage\x18\x06 \x03(\x01\x12#\n\x06method\x18\x07 \x03(\x0e\x32\x13.leaveout.v1.Method\x12\x39\n\tundefined\x18\x08 \x03(\x0b\x32&.leaveout.v1.RowEffects.UndefinedEntry\x1a\x30\n\x0eUndefinedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x12LeaveOneOutSummary\x12\x15\n\rmean_loo_loss\x18\x01 \x01(\x01\"\xe6\x01\n\x0bGroupEffect\x12#\n\x06method\x18\x01 \x01(\x0e\x32\x13.leaveout.v1.Method\x12\x0e\n\x06\x62\x65\x66ore\x18\x02 \x03(\x01\x12\x0e\n\x06\x63hange\x18\x03 \x03(\x01\x12$\n\x07targets\x18\x04 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12:\n\tundefined\x18\x05 \x03(\x0b\x32\'.leaveout.v1.GroupEffect.UndefinedEntry\x1a\x30\n\x0eUndefinedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"f\n\x0fParameterChange\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12#\n\x06\x63hange\x18\x03 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x11\n\tundefined\x18\x04 \x01(\t*`\n\x06Select\x12\x16\n\x12SELECT_UNSPECIFIED\x10\x00\x12\x14\n\x10SELECT_MAGNITUDE\x10\x01\x12\x13\n\x0fSELECT_POSITIVE\x10\x02\x12\x13\n\x0fSELECT_NEGATIVE\x10\x03*\x90\x01\n\x06Method\x12\x16\n\x12METHOD_UNSPECIFIED\x10\x00\x12\x16\n\x12METHOD_FIRST_ORDER\x10\x01\x12\x11\n\rMETHOD_NEWTON\x10\x02\x12\x10\n\x0cMETHOD_REFIT\x10\x03\x12\x18\n\x14METHOD_CAPPED_NEWTON\x10\x04\x12\x17\n\x13METHOD_REFINED_STEP\x10\x05\x32\xd5\x01\n\x10InfluenceService\x12[\n\x0eScoreInfluence\x12\".leaveout.v1.ScoreInfluenceRequest\x1a#.leaveout.v1.ScoreInfluenceResponse0\x01\x12\x64\n\x11\x41pproxLeaveOneOut\x12%.leaveout.v1.ApproxLeaveOneOutRequest\x1a&.leaveout.v1.ApproxLeaveOneOutResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#leaveout/v1/influence_service.proto\x12\x0bleaveout.v1\x1a\x16leaveout/v1/data.proto\"g\n\x07Measure\x12\x0e\n\x04name\x18\x01 \x01(\tH\x00\x12\x10\n\x06output\x18\x02 \x01(\x03H\x00\x12\x32\n\tparameter\x18\x03 \x01(\x0b\x32\x1d.leaveout.v1.ParameterElementH\x00\x42\x06\n\x04kind\"/\n\x10ParameterElement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\x03\"\x16\n\x06RowSet\x12\x0c\n\x04rows\x18\x01 \x03(\x03\"S\n\nProvenance\x12\x0f\n\x07version\x18\x01 \x01(\t\x12#\n\x06regime\x18\x02 \x01(\x0e\x32\x13.leaveout.v1.Regime\x12\x0f\n\x07measure\x18\x03 \x01(\t\"\xcf\x02\n\x15ScoreInfluenceRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.leaveout.v1.Examples\x12%\n\x07measure\x18\x03 \x01(\x0b\x32\x14.leaveout.v1.Measure\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12#\n\x06select\x18\x05 \x01(\x0e\x32\x13.leaveout.v1.Select\x12\x12\n\nall_scores\x18\x06 \x01(\x08\x12\x11\n\taggregate\x18\x07 \x01(\x08\x12\'\n\ncandidates\x18\x08 \x01(\x0b\x32\x13.leaveout.v1.RowSet\x12\x0e\n\x06refine\x18\t \x01(\x03\x12\x0e\n\x06packed\x18\n \x01(\x08\x12\x0e\n\x06tokens\x18\x0b \x01(\x08\x42\x08\n\x06_top_k\"s\n\x16ScoreInfluenceResponse\x12+\n\nprovenance\x18\x01 \x01(\x0b\x32\x17.leaveout.v1.Provenance\x12,\n\x07results\x18\x02 \x03(\x0b\x32\x1b.leaveout.v1.QueryInfluence\"\xb0\x02\n\x0eQueryInfluence\x12\r\n\x05query\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01\x12#\n\x06target\x18\x03 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0c\n\x04rows\x18\x04 \x03(\x03\x12\x0e\n\x06scores\x18\x05 \x03(\x01\x12\x15\n\rpacked_scores\x18\x06 \x01(\x0c\x12 \n\x03ids\x18\x07 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12!\n\x05solve\x18\x08 \x01(\x0b\x32\x12.leaveout.v1.Solve\x12\x11\n\tundefined\x18\t \x01(\t\x12\x11\n\tcontinues\x18\n \x01(\x08\x12\x10\n\x08rescored\x18\x0b \x01(\x03\x12)\n\x0ctoken_scores\x18\x0c \x01(\x0b\x32\x13.leaveout.v1.Tensor\";\n\x05Solve\x12\x10\n\x08residual\x18\x01 \x01(\x01\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x11\n\tconverged\x18\x03 \x01(\x08\"\xbb\x01\n\x18\x41pproxLeaveOneOutRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\x12!\n\x04rows\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.RowSet\x12#\n\x06method\x18\x03 \x01(\x0e\x32\x13.leaveout.v1.Method\x12!\n\x05group\x18\x04 \x01(\x0b\x32\x12.leaveout.v1.Group\x12\x0e\n\x06packed\x18\x05 \x01(\x08\"p\n\x05Group\x12&\n\x07queries\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.Examples\x12%\n\x07measure\x18\x02 \x01(\x0b\x32\x14.leaveout.v1.Measure\x12\x18\n\x10parameter_change\x18\x03 \x01(\x08\"\x8b\x02\n\x19\x41pproxLeaveOneOutResponse\x12+\n\nprovenance\x18\x01 \x01(\x0b\x32\x17.leaveout.v1.Provenance\x12\'\n\x04rows\x18\x02 \x01(\x0b\x32\x17.leaveout.v1.RowEffectsH\x00\x12\x32\n\x07summary\x18\x03 \x01(\x0b\x32\x1f.leaveout.v1.LeaveOneOutSummaryH\x00\x12)\n\x05group\x18\x04 \x01(\x0b\x32\x18.leaveout.v1.GroupEffectH\x00\x12\x31\n\tparameter\x18\x05 \x01(\x0b\x32\x1c.leaveout.v1.ParameterChangeH\x00\x42\x06\n\x04part\"\xa9\x02\n\nRowEffects\x12\x0c\n\x04rows\x18\x01 \x03(\x03\x12 \n\x03ids\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0c\n\x04loss\x18\x03 \x03(\x01\x12\x10\n\x08loo_loss\x18\x04 \x03(\x01\x12\'\n\nloo_output\x18\x05 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x10\n\x08leverage\x18\x06 \x03(\x01\x12#\n\x06method\x18\x07 \x03(\x0e\x32\x13.leaveout.v1.Method\x12\x39\n\tundefined\x18\x08 \x03(\x0b\x32&.leaveout.v1.RowEffects.UndefinedEntry\x1a\x30\n\x0eUndefinedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x12LeaveOneOutSummary\x12\x15\n\rmean_loo_loss\x18\x01 \x01(\x01\"\xe6\x01\n\x0bGroupEffect\x12#\n\x06method\x18\x01 \x01(\x0e\x32\x13.leaveout.v1.Method\x12\x0e\n\x06\x62\x65\x66ore\x18\x02 \x03(\x01\x12\x0e\n\x06\x63hange\x18\x03 \x03(\x01\x12$\n\x07targets\x18\x04 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12:\n\tundefined\x18\x05 \x03(\x0b\x32\'.leaveout.v1.GroupEffect.UndefinedEntry\x1a\x30\n\x0eUndefinedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"f\n\x0fParameterChange\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12#\n\x06\x63hange\x18\x03 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x11\n\tundefined\x18\x04 \x01(\t*`\n\x06Select\x12\x16\n\x12SELECT_UNSPECIFIED\x10\x00\x12\x14\n\x10SELECT_MAGNITUDE\x10\x01\x12\x13\n\x0fSELECT_POSITIVE\x10\x02\x12\x13\n\x0fSELECT_NEGATIVE\x10\x03*\x90\x01\n\x06Method\x12\x16\n\x12METHOD_UNSPECIFIED\x10\x00\x12\x16\n\x12METHOD_FIRST_ORDER\x10\x01\x12\x11\n\rMETHOD_NEWTON\x10\x02\x12\x10\n\x0cMETHOD_REFIT\x10\x03\x12\x18\n\x14METHOD_CAPPED_NEWTON\x10\x04\x12\x17\n\x13METHOD_REFINED_STEP\x10\x05\x32\xd5\x01\n\x10InfluenceService\x12[\n\x0eScoreInfluence\x12\".leaveout.v1.ScoreInfluenceRequest\x1a#.leaveout.v1.ScoreInfluenceResponse0\x01\x12\x64\n\x11\x41pproxLeaveOneOut\x12%.leaveout.v1.ApproxLeaveOneOutRequest\x1a&.leaveout.v1.ApproxLeaveOneOutResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,10 +36,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROWEFFECTS_UNDEFINEDENTRY']._serialized_options = b'8\001'
   _globals['_GROUPEFFECT_UNDEFINEDENTRY']._loaded_options = None
   _globals['_GROUPEFFECT_UNDEFINEDENTRY']._serialized_options = b'8\001'
-  _globals['_SELECT']._serialized_start=2359
-  _globals['_SELECT']._serialized_end=2455
-  _globals['_METHOD']._serialized_start=2458
-  _globals['_METHOD']._serialized_end=2602
+  _globals['_SELECT']._serialized_start=2418
+  _globals['_SELECT']._serialized_end=2514
+  _globals['_METHOD']._serialized_start=2517
+  _globals['_METHOD']._serialized_end=2661
   _globals['_MEASURE']._serialized_start=76
   _globals['_MEASURE']._serialized_end=179
   _globals['_PARAMETERELEMENT']._serialized_start=181
@@ -49,31 +49,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROVENANCE']._serialized_start=254
   _globals['_PROVENANCE']._serialized_end=337
   _globals['_SCOREINFLUENCEREQUEST']._serialized_start=340
-  _globals['_SCOREINFLUENCEREQUEST']._serialized_end=659
-  _globals['_SCOREINFLUENCERESPONSE']._serialized_start=661
-  _globals['_SCOREINFLUENCERESPONSE']._serialized_end=776
-  _globals['_QUERYINFLUENCE']._serialized_start=779
-  _globals['_QUERYINFLUENCE']._serialized_end=1040
-  _globals['_SOLVE']._serialized_start=1042
-  _globals['_SOLVE']._serialized_end=1101
-  _globals['_APPROXLEAVEONEOUTREQUEST']._serialized_start=1104
-  _globals['_APPROXLEAVEONEOUTREQUEST']._serialized_end=1291
-  _globals['_GROUP']._serialized_start=1293
-  _globals['_GROUP']._serialized_end=1405
-  _globals['_APPROXLEAVEONEOUTRESPONSE']._serialized_start=1408
-  _globals['_APPROXLEAVEONEOUTRESPONSE']._serialized_end=1675
-  _globals['_ROWEFFECTS']._serialized_start=1678
-  _globals['_ROWEFFECTS']._serialized_end=1975
-  _globals['_ROWEFFECTS_UNDEFINEDENTRY']._serialized_start=1927
-  _globals['_ROWEFFECTS_UNDEFINEDENTRY']._serialized_end=1975
-  _globals['_LEAVEONEOUTSUMMARY']._serialized_start=1977
-  _globals['_LEAVEONEOUTSUMMARY']._serialized_end=2020
-  _globals['_GROUPEFFECT']._serialized_start=2023
-  _globals['_GROUPEFFECT']._serialized_end=2253
-  _globals['_GROUPEFFECT_UNDEFINEDENTRY']._serialized_start=1927
-  _globals['_GROUPEFFECT_UNDEFINEDENTRY']._serialized_end=1975
-  _globals['_PARAMETERCHANGE']._serialized_start=2255
-  _globals['_PARAMETERCHANGE']._serialized_end=2357
-  _globals['_INFLUENCESERVICE']._serialized_start=2605
-  _globals['_INFLUENCESERVICE']._serialized_end=2818
+  _globals['_SCOREINFLUENCEREQUEST']._serialized_end=675
+  _globals['_SCOREINFLUENCERESPONSE']._serialized_start=677
+  _globals['_SCOREINFLUENCERESPONSE']._serialized_end=792
+  _globals['_QUERYINFLUENCE']._serialized_start=795
+  _globals['_QUERYINFLUENCE']._serialized_end=1099
+  _globals['_SOLVE']._serialized_start=1101
+  _globals['_SOLVE']._serialized_end=1160
+  _globals['_APPROXLEAVEONEOUTREQUEST']._serialized_start=1163
+  _globals['_APPROXLEAVEONEOUTREQUEST']._serialized_end=1350
+  _globals['_GROUP']._serialized_start=1352
+  _globals['_GROUP']._serialized_end=1464
+  _globals['_APPROXLEAVEONEOUTRESPONSE']._serialized_start=1467
+  _globals['_APPROXLEAVEONEOUTRESPONSE']._serialized_end=1734
+  _globals['_ROWEFFECTS']._serialized_start=1737
+  _globals['_ROWEFFECTS']._serialized_end=2034
+  _globals['_ROWEFFECTS_UNDEFINEDENTRY']._serialized_start=1986
+  _globals['_ROWEFFECTS_UNDEFINEDENTRY']._serialized_end=2034
+  _globals['_LEAVEONEOUTSUMMARY']._serialized_start=2036
+  _globals['_LEAVEONEOUTSUMMARY']._serialized_end=2079
+  _globals['_GROUPEFFECT']._serialized_start=2082
+  _globals['_GROUPEFFECT']._serialized_end=2312
+  _globals['_GROUPEFFECT_UNDEFINEDENTRY']._serialized_start=1986
+  _globals['_GROUPEFFECT_UNDEFINEDENTRY']._serialized_end=2034
+  _globals['_PARAMETERCHANGE']._serialized_start=2314
+  _globals['_PARAMETERCHANGE']._serialized_end=2416
+  _globals['_INFLUENCESERVICE']._serialized_start=2664
+  _globals['_INFLUENCESERVICE']._serialized_end=2877
 # @@protoc_insertion_point(module_scope)

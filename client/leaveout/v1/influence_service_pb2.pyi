@@ -207,6 +207,7 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
     CANDIDATES_FIELD_NUMBER: builtins.int
     REFINE_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
     top_k: builtins.int
     """How many rows to return for each query. The default is 10."""
     select: global___Select.ValueType
@@ -221,6 +222,8 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
     """
     packed: builtins.bool
     """Return bulk numbers as packed bytes rather than repeated fields."""
+    tokens: builtins.bool
+    """Split each top row's score among its tokens. It needs a model whose first input is a sequence."""
     @property
     def model(self) -> leaveout.v1.data_pb2.ModelRef:
         """The model."""
@@ -250,9 +253,10 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
         candidates: global___RowSet | None = ...,
         refine: builtins.int = ...,
         packed: builtins.bool = ...,
+        tokens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_top_k", b"_top_k", "candidates", b"candidates", "measure", b"measure", "model", b"model", "queries", b"queries", "top_k", b"top_k"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_top_k", b"_top_k", "aggregate", b"aggregate", "all_scores", b"all_scores", "candidates", b"candidates", "measure", b"measure", "model", b"model", "packed", b"packed", "queries", b"queries", "refine", b"refine", "select", b"select", "top_k", b"top_k"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_top_k", b"_top_k", "aggregate", b"aggregate", "all_scores", b"all_scores", "candidates", b"candidates", "measure", b"measure", "model", b"model", "packed", b"packed", "queries", b"queries", "refine", b"refine", "select", b"select", "tokens", b"tokens", "top_k", b"top_k"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_top_k", b"_top_k"]) -> typing.Literal["top_k"] | None: ...
 
 global___ScoreInfluenceRequest = ScoreInfluenceRequest
@@ -301,6 +305,7 @@ class QueryInfluence(google.protobuf.message.Message):
     UNDEFINED_FIELD_NUMBER: builtins.int
     CONTINUES_FIELD_NUMBER: builtins.int
     RESCORED_FIELD_NUMBER: builtins.int
+    TOKEN_SCORES_FIELD_NUMBER: builtins.int
     query: builtins.int
     """The query's position in the request; 0 for an aggregate."""
     value: builtins.float
@@ -333,6 +338,12 @@ class QueryInfluence(google.protobuf.message.Message):
     def solve(self) -> global___Solve:
         """How the solve went, with `refine`."""
 
+    @property
+    def token_scores(self) -> leaveout.v1.data_pb2.Tensor:
+        """With `tokens`, [rows, tokens]: the part of each score that arises at each position of the row.
+        The rest of the score comes from norms, and from layers that do not see tokens one by one.
+        """
+
     def __init__(
         self,
         *,
@@ -347,9 +358,10 @@ class QueryInfluence(google.protobuf.message.Message):
         undefined: builtins.str = ...,
         continues: builtins.bool = ...,
         rescored: builtins.int = ...,
+        token_scores: leaveout.v1.data_pb2.Tensor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ids", b"ids", "solve", b"solve", "target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["continues", b"continues", "ids", b"ids", "packed_scores", b"packed_scores", "query", b"query", "rescored", b"rescored", "rows", b"rows", "scores", b"scores", "solve", b"solve", "target", b"target", "undefined", b"undefined", "value", b"value"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ids", b"ids", "solve", b"solve", "target", b"target", "token_scores", b"token_scores"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["continues", b"continues", "ids", b"ids", "packed_scores", b"packed_scores", "query", b"query", "rescored", b"rescored", "rows", b"rows", "scores", b"scores", "solve", b"solve", "target", b"target", "token_scores", b"token_scores", "undefined", b"undefined", "value", b"value"]) -> None: ...
 
 global___QueryInfluence = QueryInfluence
 

@@ -39,6 +39,10 @@ class _LossNameEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """exp(output) - target * output, averaged over the row's outputs."""
     LOSS_NAME_CAUSAL_LM: _LossName.ValueType  # 5
     """Summed next-token loss. Labels of -100 add nothing."""
+    LOSS_NAME_SEQ2SEQ_LM: _LossName.ValueType  # 6
+    """Summed loss of an encoder-decoder's target tokens. They are the input "labels", which a query's
+    targets fill. Labels of -100 add nothing.
+    """
 
 class LossName(_LossName, metaclass=_LossNameEnumTypeWrapper):
     """The built-in losses."""
@@ -55,6 +59,10 @@ LOSS_NAME_POISSON: LossName.ValueType  # 4
 """exp(output) - target * output, averaged over the row's outputs."""
 LOSS_NAME_CAUSAL_LM: LossName.ValueType  # 5
 """Summed next-token loss. Labels of -100 add nothing."""
+LOSS_NAME_SEQ2SEQ_LM: LossName.ValueType  # 6
+"""Summed loss of an encoder-decoder's target tokens. They are the input "labels", which a query's
+targets fill. Labels of -100 add nothing.
+"""
 global___LossName = LossName
 
 class _Curvature:
@@ -144,6 +152,7 @@ class ModelSpec(google.protobuf.message.Message):
     DAMPING_FIELD_NUMBER: builtins.int
     MEASURES_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
+    TARGET_COLUMNS_FIELD_NUMBER: builtins.int
     row_weights: builtins.str
     """A blob holding a serialised Tensor with one weight for each row. Empty means all 1."""
     ids: builtins.str
@@ -192,6 +201,10 @@ class ModelSpec(google.protobuf.message.Message):
     def classes(self) -> leaveout.v1.data_pb2.Tensor:
         """The label of each class, if labels are not simply class numbers."""
 
+    @property
+    def target_columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For a table of several targets, the names of its columns in order."""
+
     def __init__(
         self,
         *,
@@ -208,9 +221,10 @@ class ModelSpec(google.protobuf.message.Message):
         damping: builtins.float | None = ...,
         measures: collections.abc.Mapping[builtins.str, leaveout.v1.graph_pb2.Graph] | None = ...,
         classes: leaveout.v1.data_pb2.Tensor | None = ...,
+        target_columns: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "damping", b"damping", "graph", b"graph", "loss", b"loss", "penalty", b"penalty"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "row_weights", b"row_weights", "rows", b"rows", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "row_weights", b"row_weights", "rows", b"rows", "target_columns", b"target_columns", "weights", b"weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_damping", b"_damping"]) -> typing.Literal["damping"] | None: ...
 
 global___ModelSpec = ModelSpec
@@ -265,21 +279,25 @@ class Length(google.protobuf.message.Message):
     GROUP_FIELD_NUMBER: builtins.int
     MINIMUM_FIELD_NUMBER: builtins.int
     MAXIMUM_FIELD_NUMBER: builtins.int
+    MASK_FIELD_NUMBER: builtins.int
     group: builtins.int
     """Inputs with the same group must have the same length."""
     minimum: builtins.int
     """The shortest length."""
     maximum: builtins.int
     """The longest length, if there is one."""
+    mask: builtins.str
+    """If set, the input whose trailing zeros mark padding that changes no loss. The server cuts it off."""
     def __init__(
         self,
         *,
         group: builtins.int = ...,
         minimum: builtins.int = ...,
         maximum: builtins.int | None = ...,
+        mask: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_maximum", b"_maximum", "maximum", b"maximum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_maximum", b"_maximum", "group", b"group", "maximum", b"maximum", "minimum", b"minimum"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_maximum", b"_maximum", "group", b"group", "mask", b"mask", "maximum", b"maximum", "minimum", b"minimum"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_maximum", b"_maximum"]) -> typing.Literal["maximum"] | None: ...
 
 global___Length = Length
@@ -371,6 +389,8 @@ class ModelInfo(google.protobuf.message.Message):
     INDEX_BYTES_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
+    RECALL_FIELD_NUMBER: builtins.int
+    TARGET_COLUMNS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it was registered under."""
     version: builtins.str
@@ -394,13 +414,15 @@ class ModelInfo(google.protobuf.message.Message):
     device: builtins.str
     """The device that built it."""
     index: builtins.str
-    """How training gradients are held: "whole", "factored", or "none" if each query passes over the rows."""
+    """How training gradients are held: "whole", "factored" or "sketch"."""
     index_bytes: builtins.int
     """The size of the training gradients."""
     temperature: builtins.float
     """The softmax temperature of the training loss's gradients and curvature. It is 1 unless the regime
     is proximal and the server chose the damping.
     """
+    recall: builtins.float
+    """For a sketch, the share of the true top 10 rows that it returned on sample queries."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Input]:
         """The inputs that queries must have."""
@@ -420,6 +442,10 @@ class ModelInfo(google.protobuf.message.Message):
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the build chose and why, in words."""
+
+    @property
+    def target_columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For a table of several targets, the names of its columns in order."""
 
     def __init__(
         self,
@@ -443,12 +469,110 @@ class ModelInfo(google.protobuf.message.Message):
         index_bytes: builtins.int = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         temperature: builtins.float = ...,
+        recall: builtins.float | None = ...,
+        target_columns: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_distance", b"_distance", "classes", b"classes", "distance", b"distance", "penalty", b"penalty"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "regime", b"regime", "rows", b"rows", "state", b"state", "temperature", b"temperature", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "distance", b"distance", "penalty", b"penalty", "recall", b"recall"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "recall", b"recall", "regime", b"regime", "rows", b"rows", "state", b"state", "target_columns", b"target_columns", "temperature", b"temperature", "version", b"version"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_distance", b"_distance"]) -> typing.Literal["distance"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_recall", b"_recall"]) -> typing.Literal["recall"] | None: ...
 
 global___ModelInfo = ModelInfo
+
+@typing.final
+class EstimateModelRequest(google.protobuf.message.Message):
+    """Describes a version without its blobs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class WeightsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> leaveout.v1.data_pb2.Tensor: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: leaveout.v1.data_pb2.Tensor | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SPEC_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    @property
+    def spec(self) -> global___ModelSpec:
+        """Its content. The blobs' digests are not needed."""
+
+    @property
+    def weights(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, leaveout.v1.data_pb2.Tensor]:
+        """The shape and dtype of each weight, without its elements."""
+
+    @property
+    def rows(self) -> leaveout.v1.data_pb2.Examples:
+        """The same for the training inputs and targets, whose first axis counts the rows."""
+
+    def __init__(
+        self,
+        *,
+        spec: global___ModelSpec | None = ...,
+        weights: collections.abc.Mapping[builtins.str, leaveout.v1.data_pb2.Tensor] | None = ...,
+        rows: leaveout.v1.data_pb2.Examples | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["rows", b"rows", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["rows", b"rows", "spec", b"spec", "weights", b"weights"]) -> None: ...
+
+global___EstimateModelRequest = EstimateModelRequest
+
+@typing.final
+class EstimateModelResponse(google.protobuf.message.Message):
+    """What a version would take on this server."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CURVATURE_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    INDEX_BYTES_FIELD_NUMBER: builtins.int
+    DEVICE_BYTES_FIELD_NUMBER: builtins.int
+    BUDGET_BYTES_FIELD_NUMBER: builtins.int
+    BUILD_SECONDS_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    curvature: global___Curvature.ValueType
+    """The curvature that would be used."""
+    index: builtins.str
+    """The index that would be used."""
+    index_bytes: builtins.int
+    """The index's size. What exceeds half of the budget stays on the host or in Redis."""
+    device_bytes: builtins.int
+    """The device memory that the build needs, apart from the index."""
+    budget_bytes: builtins.int
+    """The server's device budget."""
+    build_seconds: builtins.float
+    """A rough time for the build on an idle server."""
+    refusal: builtins.str
+    """Why the version would be refused, if it cannot fit."""
+    def __init__(
+        self,
+        *,
+        curvature: global___Curvature.ValueType = ...,
+        index: builtins.str = ...,
+        index_bytes: builtins.int = ...,
+        device_bytes: builtins.int = ...,
+        budget_bytes: builtins.int = ...,
+        build_seconds: builtins.float = ...,
+        refusal: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["budget_bytes", b"budget_bytes", "build_seconds", b"build_seconds", "curvature", b"curvature", "device_bytes", b"device_bytes", "index", b"index", "index_bytes", b"index_bytes", "refusal", b"refusal"]) -> None: ...
+
+global___EstimateModelResponse = EstimateModelResponse
 
 @typing.final
 class FindMissingBlobsRequest(google.protobuf.message.Message):

@@ -35,6 +35,11 @@ class ModelServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.EstimateModel = channel.unary_unary(
+                '/leaveout.v1.ModelService/EstimateModel',
+                request_serializer=leaveout_dot_v1_dot_model__service__pb2.EstimateModelRequest.SerializeToString,
+                response_deserializer=leaveout_dot_v1_dot_model__service__pb2.EstimateModelResponse.FromString,
+                _registered_method=True)
         self.FindMissingBlobs = channel.unary_unary(
                 '/leaveout.v1.ModelService/FindMissingBlobs',
                 request_serializer=leaveout_dot_v1_dot_model__service__pb2.FindMissingBlobsRequest.SerializeToString,
@@ -70,6 +75,13 @@ class ModelServiceStub(object):
 class ModelServiceServicer(object):
     """Registers models with their training rows, and manages their versions.
     """
+
+    def EstimateModel(self, request, context):
+        """Says what a version would take, from shapes alone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def FindMissingBlobs(self, request, context):
         """Says which blobs the store lacks, so that only those need uploading.
@@ -118,6 +130,11 @@ class ModelServiceServicer(object):
 
 def add_ModelServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'EstimateModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.EstimateModel,
+                    request_deserializer=leaveout_dot_v1_dot_model__service__pb2.EstimateModelRequest.FromString,
+                    response_serializer=leaveout_dot_v1_dot_model__service__pb2.EstimateModelResponse.SerializeToString,
+            ),
             'FindMissingBlobs': grpc.unary_unary_rpc_method_handler(
                     servicer.FindMissingBlobs,
                     request_deserializer=leaveout_dot_v1_dot_model__service__pb2.FindMissingBlobsRequest.FromString,
@@ -159,6 +176,33 @@ def add_ModelServiceServicer_to_server(servicer, server):
 class ModelService(object):
     """Registers models with their training rows, and manages their versions.
     """
+
+    @staticmethod
+    def EstimateModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaveout.v1.ModelService/EstimateModel',
+            leaveout_dot_v1_dot_model__service__pb2.EstimateModelRequest.SerializeToString,
+            leaveout_dot_v1_dot_model__service__pb2.EstimateModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def FindMissingBlobs(request,

@@ -23,4 +23,4 @@ class Engine:
     @property
     def bytes(self) -> int:
         held = [*self.fit.state().values(), self.fit.objective.l2]
-        return self.given.bytes + self.index.bytes + sum(tensor.nbytes for tensor in held)
+        return self.given.bytes + self.index.device_bytes + sum(tensor.nbytes for tensor in held)

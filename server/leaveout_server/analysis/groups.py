@@ -21,6 +21,7 @@ from leaveout_server.analysis.removal import (
     refit,
 )
 from leaveout_server.curvature.fit import Fit
+from leaveout_server.curvature.objective import by_row
 
 LOST = "only the removed rows decide a direction of the parameters that this depends on; add a penalty"
 _REFINING_STEPS = 4
@@ -133,9 +134,9 @@ class Group:
 
     def parameter_changes(self) -> Iterator[tuple[str, np.ndarray, str]]:
         """Each parameter's name and change, and why any of it is NaN."""
-        sizes = self._lost.abs()
-        lost = (sizes > 1e-6 * sizes.amax(1, keepdim=True)).any(0)
-        step = self.step.masked_fill(lost | bool(self._failure), torch.nan)
-        for name, change in self._engine.given.layout.unflatten(step).items():
-            reason = (self._failure or LOST) if change.isnan().any() else ""
-            yield name, to_host(change), reason
+        layout = self._engine.fit.objective.network.layout
+        free = {name: part.abs() for name, part in layout.unflatten(self._lost).items()}
+        floor = 1e-6 * self._lost.abs().amax(1)
+        for name, change in layout.unflatten(self.step).items():
+            lost = (free[name] > by_row(floor, free[name])).any(0) | bool(self._failure)
+            yield name, to_host(change.masked_fill(lost, torch.nan)), (self._failure or LOST) if lost.any() else ""

@@ -10,7 +10,7 @@ from torch import Tensor
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.question import UNSEEN, Posed, Question
 from leaveout_server.index.base import Select, top_of
-from leaveout_server.index.live import scores_along
+from leaveout_server.index.live import scores_along, token_scores
 
 NO_GRADIENT = "the measure has no finite gradient for this query"
 
@@ -21,6 +21,7 @@ class Options:
     select: Select
     candidates: Tensor | None
     refine: int
+    tokens: bool
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Influences:
     scores: np.ndarray
     rescored: Sequence[int]
     solves: Solves | None
+    token_scores: np.ndarray | None
     undefined: dict[int, str]
 
 
@@ -54,11 +56,12 @@ def influence(engine: Engine, question: Question, options: Options) -> Iterator[
     top_k = None if options.top_k is None else min(options.top_k, count)
 
     def work(posed: Posed) -> Influences:
-        top = solves = None
+        top = solves = directions = by_token = None
         if options.refine:
             solution = fit.refine(posed.gradients.flat()[:, 0], options.refine)
             solves = Solves(solution.residuals.tolist(), solution.steps.tolist(), solution.converged.tolist())
-            scores = scores_along(objective, solution.vectors, candidates)
+            directions = solution.vectors
+            scores = scores_along(objective, directions, candidates)
             top = None if top_k is None else top_of(scores, top_k, options.select)
         elif top_k is None:
             scores = engine.index.scores(posed.gradients, candidates)
@@ -71,6 +74,11 @@ def influence(engine: Engine, question: Question, options: Options) -> Iterator[
                 top.scores,
                 to_host(top.places if candidates is None else candidates[top.places.cpu()]),
             )
+        if options.tokens and rows is not None:
+            if directions is None:
+                directions = fit.inverse.solve_rows(posed.gradients, objective.network.layout)[:, 0]
+            pairs = zip(directions, torch.from_numpy(rows), strict=True)
+            by_token = to_host(torch.stack([token_scores(objective, *pair) for pair in pairs]))
         found = to_host(scores).astype(np.float64)
         undefined = dict.fromkeys(np.flatnonzero(~np.isfinite(found).all(1)).tolist(), NO_GRADIENT)
         if fit.inverse.singular:
@@ -78,9 +86,11 @@ def influence(engine: Engine, question: Question, options: Options) -> Iterator[
             undefined |= dict.fromkeys(torch.nonzero(unseen)[:, 0].tolist(), UNSEEN)
         if undefined:
             found[list(undefined)] = np.nan
+            if by_token is not None:
+                by_token[list(undefined)] = np.nan
         targets = None if posed.targets is None else to_host(posed.targets)
         rescored = top.rescored if top else [count] * len(posed)
-        return Influences(posed.values.tolist(), targets, rows, found, rescored, solves, undefined)
+        return Influences(posed.values.tolist(), targets, rows, found, rescored, solves, by_token, undefined)
 
     vectors = 10 if options.refine else 2
     return question.map(work, objective.theta.itemsize * (vectors * len(objective.theta) + 4 * count))

@@ -164,7 +164,7 @@ class _Linearised(Question):
 
 
 def _about_parameter(engine: Engine, element: ParameterElement, count: int) -> Question:
-    layout, theta = engine.given.layout, engine.given.theta
+    layout, theta = engine.fit.objective.network.layout, engine.fit.objective.theta
     if element.name not in layout.shapes:
         raise InvalidArgument(f"there is no scored parameter {element.name!r}; there are {listing(layout.shapes)}")
     size = layout.shapes[element.name].numel()
@@ -173,4 +173,5 @@ def _about_parameter(engine: Engine, element: ParameterElement, count: int) -> Q
     live = theta.detach().requires_grad_()
     value = layout.unflatten(live)[element.name].reshape(-1)[element.index]
     gradient = backward(value, [live], torch.ones_like(value))[0]
-    return _Linearised(engine, f"{element.name}[{element.index}]", value.detach(), gradient, count)
+    given = engine.given.weights[element.name].reshape(-1)[element.index]
+    return _Linearised(engine, f"{element.name}[{element.index}]", given, gradient, count)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leaveout_server.curvature.ekfac import KroneckerInverse, samples_per_row
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph.rows import Batch, seeded_normal, seeded_signs
+from leaveout_server.graph.rows import Batch, seeded_signs
 
 _DEFLATED = 8
 _MOST_DEFLATED_PARAMETERS = 2**22
@@ -22,8 +22,8 @@ _MOST_ROUNDS = 4
 def calibrate(objective: Objective, inverse: KroneckerInverse, added: Tensor) -> KroneckerInverse:
     """`added` is the diagonal of penalty and damping."""
     rows, size = objective.rows, len(objective.theta)
-    products = objective.network.footprint(rows.first).products + size
-    order = seeded_normal(len(rows), like=torch.zeros(0, device="cpu")).argsort()
+    products = objective.pass_products // len(rows) + size
+    order = rows.sample(len(rows), in_order=False)
     sample = min(max(64, min(1024, int(4e9 // products))), -(-len(rows) // 2))
     rows.pacer.pause("calibrating")
     if size <= _MOST_DEFLATED_PARAMETERS and objective.pass_products <= _MOST_DEFLATION_PRODUCTS:

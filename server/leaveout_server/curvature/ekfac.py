@@ -8,9 +8,10 @@ from torch import Tensor
 
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.curvature.survey import refuse_bad_gradient
 from leaveout_server.graph.layout import Layer, Layout
 from leaveout_server.graph.network import as_gradients
-from leaveout_server.graph.rows import Batch, Shelf, Tensors, digest, shelved
+from leaveout_server.graph.rows import Batch, Shelf, Tensors, Work, digest, shelved
 from leaveout_server.graph.terms import Basis, Gradients, total
 
 # A side wider than this keeps its own axes as its basis, so memory grows with the layer and not its square.
@@ -18,6 +19,7 @@ WIDEST_SIDE = 4200
 _MOST_EXACT_OUTPUTS = 32
 _EXACT_PRODUCTS = 2e11
 _ENOUGH_SAMPLES = 4096
+_FACTOR_ROWS, _EIGENVALUE_ROWS = 1024, 2048
 
 
 def rotated_sides(layer: Layer) -> tuple[bool, bool]:
@@ -28,17 +30,52 @@ def samples_per_row(objective: Objective) -> int | None:
     """None where the exact Fisher, with one backward pass for each output, is affordable."""
     rows, rank = len(objective.rows), objective.rank
     samples = min(8, -(-_ENOUGH_SAMPLES // rows))
-    single = all(objective.network.footprint(objective.rows.first).single)
-    cheap = single or rank * objective.pass_products <= _EXACT_PRODUCTS
+    size = objective.network.footprint(objective.rows.first)
+    cheap = (
+        all(size.single) and size.forward <= 2 * size.products
+    ) or rank * objective.pass_products <= _EXACT_PRODUCTS
     if rank == 1 or (cheap and rank <= _MOST_EXACT_OUTPUTS):
         return None
     return samples if samples * objective.pass_products <= _EXACT_PRODUCTS else 1
+
+
+def _sides(objective: Objective) -> list[tuple[int, int]]:
+    """The groups and the size of each side that is rotated."""
+    return [
+        (layer.groups, size)
+        for layer in objective.network.layout.layers
+        for size, rotated in zip((layer.outputs, layer.inputs), rotated_sides(layer), strict=True)
+        if rotated
+    ]
+
+
+def _rows_used(objective: Objective, enough: int) -> int:
+    """Where a pass is costly, a sample of at least `enough` rows stands for all."""
+    rows = len(objective.rows)
+    return min(rows, max(enough, int(rows * _EXACT_PRODUCTS / max(1, objective.pass_products))))
+
+
+def build_bytes(objective: Objective) -> int:
+    factors = sum(groups * size**2 for groups, size in _sides(objective))
+    return objective.theta.itemsize * (3 * factors + 7 * len(objective.theta))
+
+
+def build_products(objective: Objective) -> int:
+    """Roughly, the multiplications in a build, its index included."""
+    size, sides = objective.network.footprint(objective.rows.first), _sides(objective)
+    cotangents, rows = samples_per_row(objective) or objective.rank, len(objective.rows)
+    turning = size.products * sum(groups * side**2 for groups, side in sides) // len(objective.theta)
+    sampled = cotangents * (_rows_used(objective, _FACTOR_ROWS) + _rows_used(objective, _EIGENVALUE_ROWS))
+    passes = (sampled + rows) * (2 * size.forward + size.products + turning) + rows * size.forward
+    return passes + 10 * sum(groups * side**3 for groups, side in sides)
 
 
 def describe(objective: Objective) -> list[str]:
     samples = samples_per_row(objective)
     fisher = "exact" if samples is None else f"estimated from {samples} seeded sample(s) for each row"
     notes = [f"the Fisher matrix is {fisher}"]
+    if (used := _rows_used(objective, _EIGENVALUE_ROWS)) < len(objective.rows):
+        notes.append(f"the curvature is estimated on {used} random rows")
     for layer in objective.network.layout.layers:
         for side, size in (("output", layer.outputs), ("input", layer.inputs)):
             if size > WIDEST_SIDE:
@@ -82,7 +119,9 @@ def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]
         ]
 
     def find_bases() -> Tensors:
-        factors = rows.sum(moments, row_bytes, stage="factors", saved=(shelf, "factor-sums")) if names else []
+        factors = (
+            _estimate(objective, moments, row_bytes, _FACTOR_ROWS, "factors", (shelf, "factor-sums")) if names else []
+        )
         state = {}
         for done, name in enumerate(names):
             rows.pacer.pause("eigenvectors", done, len(names))
@@ -98,7 +137,19 @@ def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]
         return [term.rotated(*sides).squares(batch.weights) for term, sides in zip(terms, bases.sides, strict=True)]
 
     saved = (shelf, f"eigenvalue-sums:{digest(state)}")
-    return state, layout.join(rows.sum(squares, row_bytes, stage="eigenvalues", saved=saved))
+    return state, layout.join(_estimate(objective, squares, row_bytes, _EIGENVALUE_ROWS, "eigenvalues", saved))
+
+
+def _estimate(
+    objective: Objective, work: Work, row_bytes: int, enough: int, stage: str, saved: tuple[Shelf, str]
+) -> list[Tensor]:
+    """A sum over all rows, or an estimate of it."""
+    rows = objective.rows
+    numbers = rows.sample(_rows_used(objective, enough))
+    sums = rows.sum(work, row_bytes, numbers, stage, saved)
+    if not all(part.isfinite().all() for part in sums):
+        refuse_bad_gradient(objective, numbers)
+    return [part.mul_(len(rows) / len(numbers)) for part in sums]
 
 
 def _eigenvectors(factor: Tensor) -> Tensor:
@@ -146,7 +197,7 @@ class KroneckerInverse(Inverse):
     def rotate(self, gradients: Gradients) -> Gradients:
         return self.bases.rotate(gradients)
 
-    def _rotate_back(self, rotated: Tensor) -> Tensor:
+    def rotate_back(self, rotated: Tensor) -> Tensor:
         terms = self._wrapped(rotated).terms
         backs = ([None if basis is None else basis.mT for basis in sides] for sides in self.bases.sides)
         matrices = [term.rotated(*back).whole() for term, back in zip(terms, backs, strict=True)]
@@ -161,9 +212,10 @@ class KroneckerInverse(Inverse):
 
     def unwhiten(self, vectors: Tensor) -> Tensor:
         """The transpose of `whiten`."""
-        return self._rotate_back(vectors * self._state["reciprocals"].sqrt())
+        return self.rotate_back(vectors * self._state["reciprocals"].sqrt())
 
-    def _solve_flat(self, rotated: Gradients) -> Tensor:
+    def solve_flat(self, rotated: Gradients) -> Tensor:
+        """[b, c, parameters], still rotated."""
         flat = rotated.flat()
         solved = flat * self._state["reciprocals"]
         if len(self.deflation):
@@ -171,10 +223,10 @@ class KroneckerInverse(Inverse):
         return solved
 
     def solve_rotated(self, rotated: Gradients, layout: Layout) -> list[Tensor]:
-        return layout.matrices(self._solve_flat(rotated)[:, 0])
+        return layout.matrices(self.solve_flat(rotated)[:, 0])
 
     def solve_rows(self, gradients: Gradients, layout: Layout) -> Tensor:
-        return self._rotate_back(self._solve_flat(self.rotate(gradients)))
+        return self.rotate_back(self.solve_flat(self.rotate(gradients)))
 
     def solve(self, vectors: Tensor) -> Tensor:
         return self.solve_rows(self._wrapped(vectors), self._layout).reshape(vectors.shape)

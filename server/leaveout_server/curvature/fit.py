@@ -10,6 +10,7 @@ from torch import Tensor
 from leaveout.errors import InvalidArgument
 from leaveout_server.curvature import defaults
 from leaveout_server.curvature.calibration import calibrate
+from leaveout_server.curvature.centring import find_centres
 from leaveout_server.curvature.conjugate_gradients import Solution, conjugate_gradients
 from leaveout_server.curvature.dense import DenseInverse
 from leaveout_server.curvature.ekfac import KroneckerInverse, describe, eigendecompose
@@ -18,7 +19,7 @@ from leaveout_server.curvature.objective import Kept, Objective
 from leaveout_server.curvature.optimum import find_optimum, gauss_newton_space, in_row_space
 from leaveout_server.curvature.penalty import Guess, guess_penalties
 from leaveout_server.curvature.row_space import RowSpaceInverse
-from leaveout_server.curvature.survey import survey
+from leaveout_server.curvature.survey import take_survey
 from leaveout_server.graph.losses import Softened
 from leaveout_server.graph.rows import Shelf, Tensors, digest, shelved
 
@@ -26,6 +27,7 @@ from leaveout_server.graph.rows import Shelf, Tensors, digest, shelved
 # an optimum to find, and with it answers that match real refits.
 _EXACT_BUDGET = 1e11
 _LINEAR_EXACT_BUDGET = 5e12
+_MOST_SURVEYED_PRODUCTS = 5e10
 _EXACT_BYTES = 2**30
 _LINEAR_EXACT_BYTES = 6 * 2**30
 
@@ -85,6 +87,8 @@ class Fit:
                 notes.append(f"{count} directions in which EK-FAC understates the curvature are corrected")
             if self.inverse.scale != 1:
                 notes.append(f"EK-FAC's inverse is scaled by {self.inverse.scale:.3g} to match the true curvature")
+        if not self.at_optimum and not any(self.l2.values()):
+            notes.append("l2 is 0; if the model was trained with weight decay, pass it as l2")
         return notes
 
     def state(self) -> Tensors:
@@ -93,6 +97,7 @@ class Fit:
         state = {f"inverse/{name}": tensor for name, tensor in self.inverse.state().items()}
         if self.distance is not None:
             numbers["distance"], state["theta"] = self.distance, self.objective.theta
+            state |= {f"centres/{name}": x for name, x in self.objective.network.layout.centres.items()}
         return state | {name: torch.tensor(x, dtype=torch.float64, device="cpu") for name, x in numbers.items()}
 
 
@@ -102,13 +107,17 @@ def exact_bytes(objective: Objective) -> int:
     return 8 * (roots * size + 3 * roots**2 if in_row_space(roots, size) else 5 * size**2)
 
 
-def exact_is_affordable(objective: Objective) -> bool:
+def exact_products(objective: Objective) -> int:
+    """Roughly, the multiplications that it takes."""
     rows, size = len(objective.rows), len(objective.theta)
     roots, footprint = rows * objective.rank, objective.network.footprint(objective.rows.first)
     if in_row_space(roots, size):
-        cost = roots**2 * (size + roots) + roots * footprint.products
-    else:
-        cost = size**3 + (rows * size**2 if all(footprint.single) else roots * (size**2 + footprint.products))
+        return roots**2 * (size + roots) + roots * footprint.products
+    return size**3 + (rows * size**2 if all(footprint.single) else roots * (size**2 + footprint.products))
+
+
+def exact_is_affordable(objective: Objective) -> bool:
+    cost = exact_products(objective)
     if objective.network.is_linear:
         return cost <= _LINEAR_EXACT_BUDGET and exact_bytes(objective) <= _LINEAR_EXACT_BYTES
     return cost <= _EXACT_BUDGET and exact_bytes(objective) <= _EXACT_BYTES
@@ -131,6 +140,7 @@ def load_or_fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
     l2 = {name: float(value) for name, value in section("l2/").items()}
     objective = _penalised(objective, l2)
     if "theta" in state:
+        objective = replace(objective, network=objective.network.centred(section("centres/")))
         return Fit(objective.at(state["theta"]), inverse, l2, 0.0, float(state["distance"]))
     objective = _softened(objective, float(state["temperature"]))
     return Fit(objective, inverse, l2, float(state["damping"]), None, bool(state["settled"]))
@@ -145,16 +155,22 @@ def _softened(objective: Objective, temperature: float) -> Objective:
 
 
 def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
-    found = survey(objective)
+    found = take_survey(objective, slopes=settings.exact or objective.pass_products <= _MOST_SURVEYED_PRODUCTS)
     guesses = guess_penalties(objective.network, found) if settings.l2 is None else [Guess(dict(settings.l2), True)]
     damping, space = settings.damping, None
     if settings.exact and damping is None:
-        space = gauss_newton_space(objective)
         for guess in guesses:
-            penalised = _penalised(objective, guess.l2)
+            if centres := find_centres(objective, guess.l2):
+                start = replace(objective, network=objective.network.centred(centres))
+                surveyed, curvature = take_survey(start, slopes=True), gauss_newton_space(start)
+            else:
+                space = space or gauss_newton_space(objective)
+                start, surveyed, curvature = objective, found, space
+            start = _penalised(start, guess.l2)
             objective.rows.pacer.pause("looking for the optimum")
-            if optimum := find_optimum(penalised, found, space):
-                return Fit(penalised.at(optimum.theta), optimum.inverse, guess.l2, 0.0, optimum.distance)
+            if optimum := find_optimum(start, surveyed, curvature):
+                return Fit(start.at(optimum.theta), optimum.inverse, guess.l2, 0.0, optimum.distance)
+        del curvature
 
     l2 = next(guess.l2 for guess in guesses if guess.convincing)
     objective = _penalised(objective, l2)
@@ -163,8 +179,11 @@ def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
         objective, space = _softened(objective, temperature), None
     if settings.exact:
         space = space or gauss_newton_space(objective)
-        if damping is None:
-            eigenvalues = defaults.spectrum(space.multiply, space.diagonal())
+        diagonal = space.diagonal()
+        if damping is None and diagonal.any() and defaults.needs_no_help(objective, found):
+            damping = defaults.TRACE * float(diagonal[diagonal > 0].min())
+        elif damping is None:
+            eigenvalues = defaults.spectrum(space.multiply, diagonal)
             damping = defaults.default_damping(objective, found, eigenvalues, defaults.EXACT_SHARE)
         if (inverse := space.inverse(objective.l2 + damping)) is None:
             raise InvalidArgument(f"the curvature cannot be inverted with damping={damping:g}; raise it")

@@ -17,7 +17,7 @@ Kept = Callable[[Tensor, Tensor], Tensor]
 
 def by_row(values: Tensor, like: Tensor) -> Tensor:
     """One value for each row, shaped to multiply `like`."""
-    return values.reshape(-1, *[1] * (like.ndim - 1))
+    return values.reshape(len(values), *[1] * (like.ndim - 1))
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Objective:
     @property
     def pass_products(self) -> int:
         """Roughly, the multiplications in one forward pass over all rows."""
-        return len(self.rows) * self.network.footprint(self.rows.first).products
+        size = self.network.footprint(self.rows.first)
+        return len(self.rows) * max(size.forward, size.products)
 
     def at(self, theta: Tensor) -> "Objective":
         return replace(self, network=self.network.at(theta))

@@ -45,6 +45,7 @@ def in_row_space(roots: int, parameters: int) -> bool:
 
 def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum | None:
     """`space` is the Gauss-Newton matrix at the given weights."""
+    assert survey.gradient is not None and survey.noise is not None
     theta, l2, loss = objective.theta, objective.l2, objective.loss
     bound = _LOG_SCALE_BOUND if loss.on_log_scale else _SPREAD_BOUND * survey.spread
 
@@ -65,14 +66,16 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
         if (solver := space.rough_solver(l2)) is None:
             return None
 
-    there = objective
+    there, settles_within = objective, bound / 10
     if first.largest > _CLOSE_ENOUGH * bound:
         problem = Problems(lambda thetas, _: objective.value_and_gradient(thetas), lambda vectors, _: solver(vectors))
         value = (survey.mean_loss + (l2 * theta) @ theta / 2)[None]
         tolerance = _CLOSE_ENOUGH * bound / first.largest
         minima, reached = minimise(problem, theta, value, gradient, tolerance)
-        if not reached or _movement(objective, minima[0]).typical > bound:
+        if _movement(objective, minima[0]).typical > bound:
             return None
+        # Rounding can stop the search short of its tolerance. Newton's step must then show that it was only that.
+        settles_within = settles_within if reached else bound / 1e4
         there = objective.at(minima[0])
         if not (loss.quadratic and objective.network.is_linear):
             del space, solver
@@ -83,7 +86,7 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
         return None
     polished = there.theta - inverse.solve(there.value_and_gradient(there.theta[None])[1][0])
     # With separable classes the gradient vanishes, but Newton's steps never get shorter.
-    if _movement(there, polished).largest > bound / 10:
+    if _movement(there, polished).largest > settles_within:
         return None
     return Optimum(polished, inverse, _movement(objective, polished).largest)
 

@@ -20,7 +20,7 @@ def guess_penalties(network: Network, survey: Survey) -> list[Guess]:
     """The penalties that could make the weights stationary, best first, and ending with none at all."""
     gradient, found = survey.gradient, []
     shapes = network.layout.shapes
-    if gradient.norm() > 1e-5 * survey.noise.norm():
+    if gradient is not None and survey.noise is not None and gradient.norm() > 1e-5 * survey.noise.norm():
         choices = (
             network.used,
             [name for name in network.used if "bias" not in name.rpartition(".")[2]],

@@ -1,6 +1,7 @@
 """The state of one run of a graph, and the layers whose weights have a fast gradient route."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,24 @@ class Window:
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+
+
+class _HalfWeights(torch.autograd.Function):
+    """A product by a frozen matrix that is widened only while it is in use, not from forward until backward."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, matrix: Tensor) -> Tensor:
+        return x @ matrix.to(x.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _HalfWeights.apply(gradients[0], ctx.saved_tensors[0].mT), None
 
 
 class Execution:
@@ -41,6 +60,9 @@ class Execution:
         """Called with each node's result."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
+        if weight.dtype != x.dtype and weight.ndim == 2 and weight.is_floating_point():
+            product = _HalfWeights.apply(x, weight if transposed else weight.mT)
+            return product if bias is None else product + bias
         if weight.ndim == 2:
             return F.linear(x, weight.mT if transposed else weight, bias)
         product = x @ weight

@@ -115,8 +115,12 @@ def find_layers(program: Program, shapes: Mapping[str, torch.Size]) -> list[Laye
 
 
 class Layout:
-    def __init__(self, layers: Sequence[Layer], shapes: Mapping[str, torch.Size]) -> None:
-        self.layers, self.shapes = layers, shapes
+    """A layer in `centres` has the bias that it would have if that vector were subtracted from its inputs."""
+
+    def __init__(
+        self, layers: Sequence[Layer], shapes: Mapping[str, torch.Size], centres: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self.layers, self.shapes, self.centres = layers, shapes, centres or {}
         self._sizes = [layer.size for layer in layers]
         self.size = sum(self._sizes)
 
@@ -135,6 +139,8 @@ class Layout:
         for layer, matrix in zip(self.layers, self.matrices(flat), strict=True):
             if layer.bias:
                 matrix, bias = matrix.split([layer.inputs - 1, 1], -1)
+                if layer.weight in self.centres:
+                    bias = bias - matrix @ self.centres[layer.weight][:-1, None]
                 named[layer.bias] = bias.reshape(leading + self.shapes[layer.bias])
             weight = matrix.mT if layer.transposed else matrix
             named[layer.weight] = weight.reshape(leading + self.shapes[layer.weight])
@@ -153,3 +159,10 @@ class Layout:
         return self.flatten(
             {name: like.new_full((), values.get(name, 0.0)).expand(shape) for name, shape in self.shapes.items()}
         )
+
+
+def only_multiplied(program: Program, shapes: Mapping[str, torch.Size]) -> set[str]:
+    """The matrices that are used only by linear layers and plain lookups, which widen them as they go."""
+    bagged = {x.key for step in program.steps if "embedding_bag" in step.operator for x in step.slots()}
+    layers = find_layers(program, shapes)
+    return {x.weight for x in layers if x.fast and len(shapes[x.weight]) == 2 and x.weight not in bagged}

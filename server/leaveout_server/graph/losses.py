@@ -246,10 +246,23 @@ class CausalLanguageModel(_Softmax):
         labels = self._given(batch)
         if outputs.ndim != 3 or labels.shape != outputs.shape[:2]:
             raise InvalidArgument(
-                f"causal_lm needs logits [tokens, vocabulary] and labels [tokens], but a {batch.noun} has "
+                f"{self.name} needs logits [tokens, vocabulary] and labels [tokens], but a {batch.noun} has "
                 f"{list(outputs.shape[1:])} and {list(labels.shape[1:])}"
             )
         self._check_labels(labels, outputs.shape[2], batch)
+
+
+class SequenceToSequence(CausalLanguageModel):
+    """The labels are an input, from which the graph makes the decoder's own. So logits line up with them."""
+
+    name = "seq2seq_lm"
+
+    def __init__(self, labels_input: int) -> None:
+        super().__init__(labels_input, None)
+
+    def _labels(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        labels = self._given(batch).long()
+        return labels.clamp_min(0), (labels != IGNORED).to(outputs.dtype)
 
 
 class Softened(Loss):

@@ -6,7 +6,7 @@ operator's batch axis has to be guessed.
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leaveout.errors import InvalidArgument
-from leaveout_server.graph.execution import Execution
-from leaveout_server.graph.layout import Layout, find_layers
+from leaveout_server.graph.execution import Execution, Window
+from leaveout_server.graph.layout import Layer, Layout, find_layers
 from leaveout_server.graph.linearity import is_linear
 from leaveout_server.graph.program import Program
-from leaveout_server.graph.recording import Recorder, fast_term, general_term
+from leaveout_server.graph.recording import Recorder, fast_term, general_term, term_of_use
 from leaveout_server.graph.rows import Batch
 from leaveout_server.graph.terms import Gradients, Lookup, Outer, Term, Whole
 
@@ -59,7 +59,7 @@ def run_checked(
 ) -> Tensor:
     """As `run_rows`, but a fault is an error that names its row."""
     result, faults = run_rows(program, run, weights, batch, inputs, own_weights)
-    if faults and torch.stack(list(faults)).any():
+    if faults and not result.is_meta and torch.stack(list(faults)).any():
         for fault, reason in zip(faults, run.fault_reasons, strict=True):
             batch.refuse(fault, reason)
     return result
@@ -72,6 +72,7 @@ class Footprint:
     output_shape: torch.Size
     inputs: int
     activations: int
+    forward: int  # multiplications in its linear and convolution layers, frozen ones included
     recorded: int  # layer inputs, which all cotangents share
     deltas: int  # for each cotangent
     looked_up: int  # the part of those that belongs to embedding tables
@@ -103,6 +104,17 @@ class Network:
         moved = copy.copy(self)
         moved.theta, moved.weights = theta, self._weights_at(theta)
         return moved
+
+    def centred(self, centres: Mapping[str, Tensor]) -> "Network":
+        """The same function, with its biases measured from `centres`."""
+        if not centres:
+            return self
+        moved, theta = copy.copy(self), self.theta.clone()
+        moved.layout = Layout(self.layout.layers, self.layout.shapes, centres)
+        for layer, matrix in zip(self.layout.layers, self.layout.matrices(theta), strict=True):
+            if layer.weight in centres:
+                matrix[..., -1] += matrix @ centres[layer.weight]
+        return moved.at(theta)
 
     def outputs(self, batch: Batch) -> Tensor:
         return run_checked(self.program, Execution(), self.weights, batch, batch.inputs)[:, 0]
@@ -169,6 +181,7 @@ class Network:
             result.shape[2:],
             inputs,
             counter.elements,
+            counter.products,
             recorded,
             deltas + looked_up,
             looked_up,
@@ -206,6 +219,13 @@ class Trace:
         values = function(self._live)
         return values.detach(), self._gradients([(values, torch.ones_like(values))])
 
+    def uses(self, cotangents: Tensor) -> Iterator[tuple[Layer, Outer | Lookup]]:
+        """For one cotangent of each row, the gradient through each use of each fast layer."""
+        uses = [(x, record) for x in self._layout.layers if x.fast for record in self._records[x.weight]]
+        deltas = backward(self._live, [record.output for _, record in uses], cotangents) if uses else ()
+        for (layer, record), delta in zip(uses, deltas, strict=True):
+            yield layer, term_of_use(layer, self._layout.shapes[layer.weight], record, delta[:, None])
+
     def _gradients(self, starts: Sequence[tuple[Tensor, Tensor]]) -> Gradients:
         ends = [record.output for records in self._records.values() for record in records]
         ends += self._own.values()
@@ -217,7 +237,9 @@ class Trace:
         layers = {layer.weight: layer for layer in self._layout.layers}
         for name, records in self._records.items():
             deltas = [next(stacked) for _ in records]
-            terms[name] = fast_term(layers[name], self._layout.shapes[name], records, deltas)
+            term = terms[name] = fast_term(layers[name], self._layout.shapes[name], records, deltas)
+            if name in self._layout.centres and isinstance(term, Outer):
+                terms[name] = Outer(term.deltas, term.inputs - self._layout.centres[name])
         for name in self._own:
             terms[name] = general_term(layers[name], next(stacked))
         return Gradients([terms[name] for name in layers])
@@ -239,7 +261,16 @@ def as_gradients(layout: Layout, flat: Tensor) -> Gradients:
 
 
 class _Counter(Execution):
-    elements = 0
+    elements = products = 0
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
+        self.products += x.shape[:-1].numel() * weight.numel()
+        return super().linear(x, weight, bias, transposed)
+
+    def convolution(self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+        result = super().convolution(x, weight, bias, window)
+        self.products += result.numel() * weight.shape[1:].numel()
+        return result
 
     def saw(self, result: Tensor) -> None:
         if not result._is_view():
@@ -276,6 +307,8 @@ def _folded_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 class _ManyWeights(Execution):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
+        if weight.dtype != x.dtype:
+            return super().linear(x, weight, bias, transposed)
         if weight.ndim == 1:
             product = _folded_linear(x, weight[None])[..., 0]
         else:

@@ -69,6 +69,12 @@ _LOSSES = """
     margin_ranking_loss mse_loss poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
 """
 _SPECTRA = "complex conj fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_irfft fft_irfft2 fft_rfft fft_rfft2"
+_RARER = """
+    __lshift__ __rshift__ block_diag det dsplit fft_fftshift fft_ifftn fft_ifftshift fft_irfftn fft_rfftn gradient
+    hamming_window hann_window hsplit i0 inverse linalg_eigvalsh linalg_householder_product linalg_matrix_power
+    linalg_multi_dot linalg_pinv linalg_qr linalg_svdvals logdet matrix_power mode nanmedian pdist quantile renorm
+    special_digamma stft trapezoid vander vsplit
+"""
 _COMPLEX = "angle imag polar real view_as_complex view_as_real"
 # The size of their results depends on the data, so a graph with one runs row by row.
 _RAGGED = "masked_scatter masked_select nonzero"
@@ -77,7 +83,7 @@ ATEN = frozenset(
     " ".join(
         (
             *(_ELEMENTWISE, _LOGIC, _ACTIVATIONS, _REDUCTIONS, _SHAPES, _FACTORIES),
-            *(_PRODUCTS, _LAYERS, _LOSSES, _SPECTRA, _COMPLEX, _RAGGED),
+            *(_PRODUCTS, _LAYERS, _LOSSES, _SPECTRA, _COMPLEX, _RARER, _RAGGED),
         )
     ).split()
 )

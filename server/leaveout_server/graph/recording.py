@@ -74,15 +74,19 @@ class Recorder(Execution):
 
 def fast_term(layer: Layer, shape: torch.Size, records: Sequence[Record], deltas: Sequence[Tensor]) -> Term:
     """A layer's gradients from its uses and the gradients [b, c, ...] of their outputs."""
-    uses = list(zip(records, deltas, strict=True))
-    products = [_product(layer, shape, *use) for use in uses if use[0].padding_id is None]
-    lookups = [_lookup(layer, *use) for use in uses if use[0].padding_id is not None]
+    terms = [term_of_use(layer, shape, *use) for use in zip(records, deltas, strict=True)]
+    products = [term for term in terms if isinstance(term, Outer)]
+    lookups = [term for term in terms if isinstance(term, Lookup)]
     if products:
         product = Outer(_join([p.deltas for p in products], 3), _join([p.inputs for p in products], 3))
         if not lookups:
             return product
     lookup = Lookup(_join([p.ids for p in lookups], 1), _join([p.deltas for p in lookups], 3), layer.outputs)
     return Tied(product, lookup) if products else lookup
+
+
+def term_of_use(layer: Layer, shape: torch.Size, record: Record, delta: Tensor) -> Outer | Lookup:
+    return _product(layer, shape, record, delta) if record.padding_id is None else _lookup(layer, record, delta)
 
 
 def general_term(layer: Layer, gradient: Tensor) -> Term:

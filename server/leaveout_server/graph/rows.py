@@ -1,7 +1,7 @@
 """Passes over rows. Each maps over fixed blocks and then sums or merges, pausing between batches."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, TypeVar
@@ -43,9 +43,12 @@ class Batch:
 
 
 class RowSource(Protocol):
+    lengths: Tensor | None  # of each row without its padding, where padding can be cut
+
     def __len__(self) -> int: ...
 
-    def take(self, numbers: Tensor) -> Batch: ...
+    def take(self, numbers: Tensor, cut: bool = False) -> Batch:
+        """With `cut`, padding that all these rows have is left off."""
 
 
 class Pacer(Protocol):
@@ -91,6 +94,13 @@ class Rows:
     def numbers(self) -> Tensor:
         return torch.arange(len(self), device="cpu")
 
+    def sample(self, count: int, in_order: bool = True) -> Tensor:
+        """The same random rows every time."""
+        if count >= len(self) and in_order:
+            return self.numbers()
+        numbers = torch.randperm(len(self), generator=torch.Generator().manual_seed(0), device="cpu")[:count]
+        return numbers.sort().values if in_order else numbers
+
     @cached_property
     def first(self) -> Batch:
         return self.source.take(torch.zeros(1, dtype=torch.int64, device="cpu"))
@@ -106,14 +116,29 @@ class Rows:
         if numbers is None and len(self) == 1:
             yield work(self.first)  # the usual query, for which every microsecond shows
             return
-        numbers = self.numbers() if numbers is None else numbers
-        count = numbers.shape[0]
-        size, start = min(self.largest_batch, self.fitting(row_bytes)), 0
+        for done, block in self._blocks(numbers):
+            yield from self._batches(work, row_bytes, block, False, (stage, done, len(self)))
+
+    def _blocks(self, numbers: Tensor | None) -> Iterator[tuple[int, Tensor]]:
+        """Each block, after how far through all rows it starts."""
+        return ((int(block[0]), block) for block in (self.numbers() if numbers is None else numbers).split(BLOCK_ROWS))
+
+    def _by_length(self, block: Tensor) -> Tensor | None:
+        """The order that puts rows of like length in one batch, longest first."""
+        lengths = self.source.lengths
+        return None if lengths is None else lengths[block].argsort(descending=True, stable=True)
+
+    def _batches(
+        self, work: Callable[[Batch], T], row_bytes: int, numbers: Tensor, cut: bool, progress: tuple[str, int, int]
+    ) -> Iterator[T]:
+        stage, done, total = progress
+        size, start, count = min(self.largest_batch, self.fitting(row_bytes)), 0, numbers.shape[0]
+        span = int(numbers.max()) + 1 - done if stage else 0
         while start < count:
-            stop = min(start + size, count, (start // BLOCK_ROWS + 1) * BLOCK_ROWS)
-            self.pacer.pause(stage, int(numbers[start]) if stage else 0, len(self))
+            stop = min(start + size, count)
+            self.pacer.pause(stage, done + span * start // count, total)
             try:
-                result = work(self.source.take(numbers[start:stop]))
+                result = work(self.source.take(numbers[start:stop], cut))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -126,9 +151,14 @@ class Rows:
             start = stop
 
     def collect(self, work: Work, row_bytes: int, numbers: Tensor | None = None, stage: str = "") -> list[Tensor]:
-        """Joins results whose first axis counts the rows."""
-        columns = zip(*self.map(work, row_bytes, numbers, stage), strict=True)
-        return [column[0] if len(column) == 1 else torch.cat(column) for column in columns]
+        """Joins results whose first axis counts the rows, and whose others do not depend on their padding."""
+        blocks = []
+        for done, block in self._blocks(numbers):
+            order = self._by_length(block)
+            ordered = block if order is None else block[order]
+            columns = _joined(self._batches(work, row_bytes, ordered, True, (stage, done, len(self))))
+            blocks.append(columns if order is None else [x[order.argsort().to(x.device)] for x in columns])
+        return _joined(blocks)
 
     def sum(
         self,
@@ -145,8 +175,10 @@ class Rows:
         if saved and (state := saved[0].get(saved[1])):
             done = int(state.pop("done"))
             totals = [state[str(place)] for place in range(len(state))]
-        for block in numbers[done:].split(BLOCK_ROWS):
-            for parts in self.map(work, row_bytes, block, stage):
+        for start, block in self._blocks(numbers[done:]):
+            order = self._by_length(block)
+            ordered = block if order is None else block[order]
+            for parts in self._batches(work, row_bytes, ordered, True, (stage, start, len(self))):
                 if totals:
                     torch._foreach_add_(totals, list(parts))
                 else:
@@ -160,6 +192,10 @@ class Rows:
         if saved:
             saved[0].drop(saved[1])
         return totals
+
+
+def _joined(results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+    return [column[0] if len(column) == 1 else torch.cat(column) for column in zip(*results, strict=True)]
 
 
 def seeded_signs(numbers: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:

@@ -52,6 +52,19 @@ class Term:
         flat = self.whole().flatten(2)
         return (flat @ (flat[:, 0] * scale.flatten())[:, :, None])[:, :, 0]
 
+    def fold_into(self, buckets: Tensor, scale: Tensor, start: int) -> Tensor:
+        """Adds element j of the first gradient times `scale` to bucket `start` + j of [b, n], wrapping round.
+
+        Returns the squared length of what was added, before folding.
+        """
+        flat, width = (self.whole()[:, 0] * scale).flatten(1), buckets.shape[1]
+        done = 0
+        while done < flat.shape[1]:
+            piece = flat[:, done : done + width - start]
+            buckets[:, start : start + piece.shape[1]] += piece
+            done, start = done + piece.shape[1], 0
+        return torch.linalg.vector_norm(flat, dim=1).square()
+
     def times(self, matrix: Tensor) -> Tensor:
         """The flattened gradient times [g·o·i, e]: [b, c, e]."""
         return self.whole().flatten(2) @ matrix
@@ -133,6 +146,10 @@ class Outer(Term):
         moved = torch.einsum("bgti,qgoi->bqgto", self.inputs[:, 0], directions)
         return self.deltas.flatten(2) @ moved.flatten(2).mT
 
+    def by_position(self, direction: Tensor) -> Tensor:
+        """The first gradient's product with [g, o, i], split by position: [b, t]."""
+        return ((self.inputs[:, 0] @ direction.mT) * self.deltas[:, 0]).sum((1, 3))
+
     def products_with_first(self, scale: Tensor) -> Tensor:
         if not self.single:
             return super().products_with_first(scale)
@@ -195,6 +212,16 @@ class Lookup(Term):
 
     def products_with_first(self, scale: Tensor) -> Tensor:
         return (self._entry_totals() * (self.deltas[:, 0, 0] * scale[0][self.ids])[:, None]).sum((2, 3))
+
+    def by_position(self, direction: Tensor) -> Tensor:
+        return torch.linalg.vecdot(self.deltas[:, 0, 0], direction[0][self.ids])
+
+    def fold_into(self, buckets: Tensor, scale: Tensor, start: int) -> Tensor:
+        scales, width = scale[0][self.ids], scale.shape[2]
+        scaled = self.deltas[:, 0, 0] * scales
+        places = start + self.ids[..., None] * width + torch.arange(width, device=scale.device)
+        buckets.scatter_add_(1, places.flatten(1) % buckets.shape[1], scaled.flatten(1))
+        return (self._entry_totals()[:, 0] * scales * scaled).sum((1, 2))
 
     def transposed_times(self, other: Tensor) -> Tensor:
         shares = torch.einsum("bcti,bce->btie", self.deltas[:, :, 0], other).flatten(0, 1)

@@ -1,27 +1,20 @@
 """Chooses how to hold the training gradients."""
 
-from collections.abc import Callable
-
-from leaveout_server.curvature.fit import Fit
-from leaveout_server.graph.rows import Shelf
+from leaveout_server.curvature.objective import Objective
 from leaveout_server.index.base import Index
 from leaveout_server.index.factored import FactoredIndex
-from leaveout_server.index.live import NoIndex
+from leaveout_server.index.sketch import SketchIndex
 from leaveout_server.index.whole import WholeIndex
 
+# Beyond this, large gradients take longer to build, cache and scan than a shortlist takes to rescore.
+_MOST_UNSKETCHED_BYTES = 2**31
 
-def _cheapest(fit: Fit, most_bytes: int) -> tuple[Callable[[Fit, Shelf], Index], int]:
-    rows = len(fit.objective.rows)
-    whole, factored = rows * WholeIndex.row_bytes(fit), rows * FactoredIndex.row_bytes(fit)
+
+def choose_index(objective: Objective, exact: bool, device_bytes: int) -> type[Index]:
+    rows = len(objective.rows)
+    whole, factored, sketch = (rows * kind.row_bytes(objective) for kind in (WholeIndex, FactoredIndex, SketchIndex))
     # Whole gradients need no solve for each query, which is worth some memory.
-    if whole <= min(most_bytes, max(3 * factored, 2**24)):
-        return WholeIndex, whole
-    if factored <= most_bytes:
-        return FactoredIndex, factored
-    return lambda fit, _: NoIndex(fit), 0
-
-
-def load_or_build_index(fit: Fit, shelf: Shelf, most_bytes: int, make_room: Callable[[int], None]) -> Index:
-    build, size = _cheapest(fit, most_bytes)
-    make_room(size)
-    return build(fit, shelf)
+    lossless = WholeIndex if whole <= max(factored, min(device_bytes, max(3 * factored, 2**24))) else FactoredIndex
+    size = whole if lossless is WholeIndex else factored
+    small = size <= min(device_bytes, _MOST_UNSKETCHED_BYTES) or size <= 2 * sketch
+    return lossless if exact or small else SketchIndex

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from leaveout_server.curvature.ekfac import KroneckerInverse
 from leaveout_server.curvature.fit import Fit
-from leaveout_server.graph.rows import Batch, Shelf, seeded_normal
+from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph.rows import Batch, seeded_normal
 from leaveout_server.graph.terms import Gradients, Outer, Term, Whole, total
-from leaveout_server.index.base import Index, Select, Top, blocks_of, build_tables, joined, scan
-from leaveout_server.index.shortlist import shortlisted_top
+from leaveout_server.index.base import Index, Select, Top
+from leaveout_server.index.shortlist import Caution, shortlisted_top
+from leaveout_server.index.tables import Space, Tables, product
 
 _RANK = 6
 _BLOCK_ELEMENTS = 2**20
-# The chance, for each query, that the shortlist may leave out a top row.
-_MISSES = 1e-4
+# Rescoring is cheap here, and the errors have heavy tails.
+_CAUTION = Caution(first=20, growth=1, chance=torch.sigmoid, misses=1e-5)
 
 
 def _low_rank(reciprocals: Tensor, eigenvalues: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,10 +34,9 @@ def _low_rank(reciprocals: Tensor, eigenvalues: Tensor) -> tuple[Tensor, Tensor]
     return thin[0].to(reciprocals).contiguous(), thin[1].to(reciprocals).contiguous()
 
 
-def _single(fit: Fit) -> Sequence[bool]:
-    rows = fit.objective.rows
-    single = fit.objective.network.footprint(rows.first).single
-    return single if rows.uniform else [False] * len(single)
+def _single(objective: Objective) -> Sequence[bool]:
+    single = objective.network.footprint(objective.rows.first).single
+    return single if objective.rows.uniform else [False] * len(single)
 
 
 class FactoredIndex(Index):
@@ -44,113 +45,102 @@ class FactoredIndex(Index):
     kind = "factored"
 
     @staticmethod
-    def row_bytes(fit: Fit) -> int:
-        layers = fit.objective.network.layout.layers
-        sizes = (x.outputs + x.inputs if single else x.size for x, single in zip(layers, _single(fit), strict=True))
-        return fit.objective.theta.itemsize * sum(sizes)
+    def row_bytes(objective: Objective) -> int:
+        pairs = zip(objective.network.layout.layers, _single(objective), strict=True)
+        return objective.theta.itemsize * sum(x.outputs + x.inputs if single else x.size for x, single in pairs)
 
-    def __init__(self, fit: Fit, shelf: Shelf) -> None:
-        super().__init__(fit)
-        objective, inverse, single = fit.objective, fit.inverse, _single(fit)
-        layers = objective.network.layout.layers
-        saving = sum(layer.size for layer in layers) / (_RANK * self.row_bytes(fit) / objective.theta.itemsize)
-        self._kronecker = inverse if isinstance(inverse, KroneckerInverse) and saving > 2 else None
+    def __init__(self, fit: Fit, space: Space) -> None:
+        objective, inverse = self._objective, self._inverse = fit.objective, fit.inverse
+        self._single, kept = _single(objective), self.row_bytes(objective)
+        worthwhile = objective.theta.nbytes > 2 * _RANK * kept
+        self._kronecker = inverse if isinstance(inverse, KroneckerInverse) and worthwhile else None
 
         def work(batch: Batch) -> list[Tensor]:
             rotated, parts = inverse.rotate(objective.row_gradients(batch)), []
-            for term, factored in zip(rotated.terms, single, strict=True):
-                parts += [term.deltas, term.inputs] if factored and isinstance(term, Outer) else [term.whole()]
+            for term, single in zip(rotated.terms, self._single, strict=True):
+                kept_parts = term.factors() if single and isinstance(term, Outer) else [term.whole()]
+                parts += [part.flatten(1) for part in kept_parts]
             if self._kronecker:
                 sizes = self._kronecker.products_with_first(rotated).clamp_min(0).sqrt()
-                parts += [sizes[:, 0], self._kronecker.deflated_parts(rotated)[:, 0]]
+                parts += [self._kronecker.deflated_parts(rotated)[:, 0], sizes[:, 0]]
             return parts
 
-        kept = self.row_bytes(fit)
-        tables = build_tables(fit, shelf, self.kind, work, objective.dot_bytes(1, 8) + 2 * kept, kept)
-        self.bytes = sum(table.nbytes for table in tables)
-        remaining = iter(tables)
-        self._layers = [[next(remaining) for _ in range(1 + factored)] for factored in single]
-        if self._kronecker:
-            self._sizes, self._deflated = remaining
-            self._sizes.clamp_min_(1e-6 * self._sizes.max() + 1e-30)
-            pairs = zip(self._kronecker.reciprocals, self._kronecker.eigenvalues, single, strict=True)
-            self._low_ranks = [_low_rank(scale[0], values[0]) if one else None for scale, values, one in pairs]
+        self.tables = Tables(fit, space, self.kind, work, objective.dot_bytes(1, 8) + 2 * kept, kept)
+        if self._kronecker and self.tables.complete:
+            self._sizes = self.tables.held[-1].clamp_min(1e-6 * self.tables.held[-1].max() + 1e-30)
+            layers = zip(self._kronecker.reciprocals, self._kronecker.eigenvalues, self._single, strict=True)
+            self._low_ranks = [_low_rank(scale[0], values[0]) if one else None for scale, values, one in layers]
 
-    def _terms(self, rows: slice | Tensor) -> list[Term]:
-        return [
-            Outer(tables[0][rows], tables[1][rows]) if len(tables) == 2 else Whole(tables[0][rows])
-            for tables in self._layers
-        ]
+    def _gradients(self, tables: Sequence[Tensor]) -> Gradients:
+        remaining, terms = iter(tables), list[Term]()
+        for layer, single in zip(self._objective.network.layout.layers, self._single, strict=True):
+            if single:
+                terms.append(Outer(next(remaining)[:, None, None, None], next(remaining)[:, None, None, None]))
+            else:
+                terms.append(Whole(next(remaining).view(-1, 1, *layer.shape)))
+        return Gradients(terms)
 
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
-        objective, inverse = self.fit.objective, self.fit.inverse
-        layout, rows = objective.network.layout, objective.rows
-        directions = inverse.solve_rotated(inverse.rotate(queries), layout)
-        widest = max(layer.outputs for layer in layout.layers)
-        size = rows.fitting(8 * len(directions[0]) * widest * objective.theta.itemsize + self.bytes // len(rows))
-        parts = []
-        for block in blocks_of(len(rows), candidates, size, objective.theta.device):
-            rows.pacer.pause()
-            parts.append(Gradients(self._terms(block)).dot(directions)[:, 0])
-        return torch.cat(parts).mT
+        objective = self._objective
+        directions = self._inverse.solve_rotated(self._inverse.rotate(queries), objective.network.layout)
+        directions = [direction.contiguous() for direction in directions]
+        widest = max(layer.outputs for layer in objective.network.layout.layers)
+        size = objective.rows.fitting(8 * len(directions[0]) * widest * objective.theta.itemsize)
+        return self.tables.scan(lambda tables: self._gradients(tables).dot(directions)[:, 0].mT, candidates, size)
 
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
         """Replacing each layer's 1/(Λ+λ) by a low-rank matrix turns the scan into products of thin matrices."""
-        inverse, rows = self._kronecker, self.fit.objective.rows
-        pool = len(rows) if candidates is None else len(candidates)
-        factored = [isinstance(term, Outer) and term.single for term in queries.terms]
-        if inverse is None or pool < 20 * (count + 10) or factored != [len(t) == 2 for t in self._layers]:
+        inverse, held = self._kronecker, self.tables.held
+        pool = len(self._objective.rows) if candidates is None else len(candidates)
+        alike = tuple(isinstance(term, Outer) and term.single for term in queries.terms) == self._single
+        if inverse is None or not (self.tables.complete and alike) or pool < 20 * (count + 10):
             return super().top(queries, candidates, count, select)
         rotated = inverse.rotate(queries)
         numbers = None if candidates is None else candidates.to(self._sizes.device)
 
-        # Deflation and the layers that are kept whole are exact in both scores.
-        linear = [(-inverse.deflated_parts(rotated)[:, 0], self._deflated)]
-        products = []
-        for term, tables, scale, thin in zip(
-            rotated.terms, self._layers, inverse.reciprocals, self._low_ranks, strict=True
-        ):
+        # Deflation and the layers that are kept whole are exact in both scores. Each part knows its table's place.
+        linear, products, place = {-2: -inverse.deflated_parts(rotated)[:, 0]}, [], 0
+        for term, scale, thin in zip(rotated.terms, inverse.reciprocals, self._low_ranks, strict=True):
             if thin and isinstance(term, Outer):
-                own = [x.flatten(1) for x in (term.deltas, term.inputs)]
-                products.append(_Product(own, [table.flatten(1) for table in tables], scale[0], thin))
+                products.append(_Product(term, place, scale[0], thin))
             else:
-                linear.append(((term.whole() * scale).flatten(1), tables[0].flatten(1)))
+                linear[place] = (term.whole() * scale).flatten(1)
+            place += 2 if thin else 1
 
-        shared, rough = [], []
-        size = max(64, _BLOCK_ELEMENTS // (len(linear[0][0]) * _RANK))
-        for block in blocks_of(len(rows), numbers, size, self._sizes.device):
-            rows.pacer.pause()
-            shared.append(total([own @ table[block].mT for own, table in linear]))
-            rough.append(total([shared[-1], *(product.rough(block) for product in products)]))
-        exact_part = joined(shared)
+        def work(tables: Sequence[Tensor]) -> Tensor:
+            shared = total([own @ tables[at].mT for at, own in linear.items()])
+            return torch.stack([shared, total([shared, *(part.rough(tables) for part in products)])])
+
+        size = max(64, _BLOCK_ELEMENTS // (queries.counts[0] * _RANK))
+        shared, rough = self.tables.scan(work, candidates, size)
 
         def rescore(which: Tensor, places: Tensor) -> Tensor:
-            chosen = places if numbers is None else numbers[places]
-            return total([exact_part[which[:, None], places], *(product.exact(which, chosen) for product in products)])
+            rows = places if numbers is None else numbers[places]
+            return total([shared[which[:, None], places], *(part.exact(held, which, rows) for part in products)])
 
         sizes = self._sizes if numbers is None else self._sizes[numbers]
-        return shortlisted_top(joined(rough), sizes, rescore, count, select, _MISSES)
+        return shortlisted_top(rough, sizes, rescore, count, select, _CAUTION)
 
 
 class _Product:
     """One factored layer's part in the scores of some queries. Each pair is output gradients, then inputs."""
 
-    def __init__(
-        self, queries: Sequence[Tensor], tables: Sequence[Tensor], scale: Tensor, thin: Sequence[Tensor]
-    ) -> None:
-        self._queries, self._tables, self._scale = queries, tables, scale
-        self._thin = [(factor[:, None] * own).flatten(0, 1) for factor, own in zip(thin, queries, strict=True)]
+    def __init__(self, queries: Outer, place: int, scale: Tensor, thin: Sequence[Tensor]) -> None:
+        self._queries = queries.deltas.flatten(1), queries.inputs.flatten(1)
+        self._places, self._scale = slice(place, place + 2), scale
+        self._thin = [(factor[:, None] * own).flatten(0, 1) for factor, own in zip(thin, self._queries, strict=True)]
 
-    def rough(self, block: slice | Tensor) -> Tensor:
-        deltas, inputs = (scan(thin, table[block]) for thin, table in zip(self._thin, self._tables, strict=True))
-        return deltas.mul_(inputs).unflatten(0, (-1, len(self._queries[0]))).sum(0)
+    def rough(self, tables: Sequence[Tensor]) -> Tensor:
+        deltas, inputs = map(product, self._thin, tables[self._places])
+        return deltas.mul_(inputs).unflatten(0, (-1, self._queries[0].shape[0])).sum(0)
 
-    def exact(self, which: Tensor, rows: Tensor) -> Tensor:
+    def exact(self, tables: Sequence[Tensor], which: Tensor, rows: Tensor) -> Tensor:
         size = max(1, _BLOCK_ELEMENTS // (rows.shape[1] * sum(self._scale.shape)))
         if which.shape[0] > size:
-            return torch.cat([self.exact(*part) for part in zip(which.split(size), rows.split(size), strict=True)])
+            parts = zip(which.split(size), rows.split(size), strict=True)
+            return torch.cat([self.exact(tables, *part) for part in parts])
         deltas, inputs = (
             torch.embedding(table, rows).mul_(torch.embedding(own, which[:, None]))
-            for own, table in zip(self._queries, self._tables, strict=True)
+            for own, table in zip(self._queries, tables[self._places], strict=True)
         )
         return F.linear(inputs, self._scale).mul_(deltas).sum(2)

@@ -1,26 +1,38 @@
-"""Scores from a pass over the rows with the model, for what no index holds."""
+"""Exact scores from running the model on training rows, for what no index holds."""
 
+import torch
 from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph.terms import Gradients
-from leaveout_server.index.base import Index
+from leaveout_server.graph.rows import Batch
 
 
 def scores_along(objective: Objective, directions: Tensor, candidates: Tensor | None) -> Tensor:
     """The product of each row's gradient with each of [q, parameters]: [q, candidates]."""
     matrices = objective.network.layout.matrices(directions)
-    row_bytes = objective.dot_bytes(1, len(directions))
     (scores,) = objective.rows.collect(
-        lambda batch: [objective.row_gradients(batch).dot(matrices)[:, 0]], row_bytes, candidates
+        lambda batch: [objective.row_gradients(batch).dot(matrices)[:, 0]],
+        objective.dot_bytes(1, len(directions)),
+        candidates,
     )
     return scores.mT
 
 
-class NoIndex(Index):
-    kind = "none"
+def token_scores(objective: Objective, direction: Tensor, numbers: Tensor) -> Tensor:
+    """The part of each row's score that arises at each position of its first input: [rows, positions].
 
-    def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
-        objective = self.fit.objective
-        directions = self.fit.inverse.solve_rows(queries, objective.network.layout)[:, 0]
-        return scores_along(objective, directions, candidates)
+    Layers that do not see the positions one by one, such as a head after pooling, have no share in it.
+    """
+    network, length = objective.network, objective.rows.first.inputs[0].shape[1]
+    matrices = dict(zip(network.layout.layers, network.layout.matrices(direction), strict=True))
+
+    def work(batch: Batch) -> Tensor:
+        trace = network.trace(batch)
+        slopes = objective.loss.gradients(trace.outputs, batch)
+        scores = direction.new_zeros(len(batch), length)
+        for layer, term in trace.uses(slopes):
+            if term.deltas.shape[3] == length:
+                scores += term.by_position(matrices[layer])
+        return scores * batch.weights[:, None]
+
+    return torch.cat(list(objective.rows.map(work, objective.dot_bytes(1, 1), numbers)))

@@ -1,11 +1,23 @@
 """Finds the top rows from rough scores, by rescoring a shortlist exactly and widening it while in doubt."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from leaveout_server.index.base import Select, Top
+
+
+@dataclass(frozen=True)
+class Caution:
+    """How a shortlist starts, grows and stops."""
+
+    first: int  # its least length beyond the rows asked for
+    growth: float
+    chance: Callable[[Tensor], Tensor]  # that an error is at least −z times the typical one
+    misses: float  # the share of the top rows that it may expect to leave out
 
 
 def shortlisted_top(
@@ -14,17 +26,15 @@ def shortlisted_top(
     rescore: Callable[[Tensor, Tensor], Tensor],
     count: int,
     select: Select,
-    misses: float,
+    caution: Caution,
 ) -> Top:
-    """Stops for a query once it expects fewer than `misses` of its top rows to lie outside its shortlist.
-
-    `rough` is [queries, candidates], and its errors are taken to grow with each candidate's entry in `sizes`.
+    """`rough` is [queries, candidates], and its errors are taken to grow with each candidate's entry in `sizes`.
     `rescore` takes the positions of some queries and, for each, those of some candidates.
     """
     queries, pool = rough.shape
     merits = select.merit(rough).nan_to_num(0, 0, 0)
     which = torch.arange(queries, device=rough.device)
-    places = merits.topk(min(pool, count + max(20, count)), dim=1, sorted=False).indices
+    places = merits.topk(min(pool, count + max(caution.first, count // 2)), dim=1, sorted=False).indices
     scores, found = rescore(which, places), None
     while True:
         merit, order = select.merit(scores).topk(count, dim=1)
@@ -34,12 +44,13 @@ def shortlisted_top(
         spread = ((scores - rough.gather(1, places)) / sizes[places]).square().mean(1, keepdim=True).sqrt()
         promise = ((merits - merit[:, -1:]) / (sizes * spread)).nan_to_num_(-1e30, 1e30, -1e30)
         promise.scatter_(1, places, -torch.inf)
-        # Errors have heavier tails than a normal distribution's. The floor keeps clear of slow, denormal numbers.
-        doubtful = (promise.clamp_min(-40).sigmoid_().sum(1) > misses).nonzero()[:, 0]
+        # The floor keeps clear of slow, denormal numbers.
+        doubtful = (caution.chance(promise.clamp_min(-40)).sum(1) > caution.misses * count).nonzero()[:, 0]
         if not len(doubtful) or places.shape[1] == pool:
             return found
         which, places, scores, rough, merits = (x[doubtful] for x in (which, places, scores, rough, merits))
-        fresh = promise[doubtful].topk(min(places.shape[1], pool - places.shape[1]), dim=1, sorted=False).indices
+        more = min(math.ceil(caution.growth * places.shape[1]), pool - places.shape[1])
+        fresh = promise[doubtful].topk(more, dim=1, sorted=False).indices
         places, scores = torch.cat([places, fresh], 1), torch.cat([scores, rescore(which, fresh)], 1)
 
 

@@ -8,6 +8,8 @@ from leaveout.errors import InvalidArgument
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.model_service_pb2_grpc import ModelServiceServicer
 from leaveout_server.runtime.catalog import Catalog
+from leaveout_server.runtime.compute import compute_thread
+from leaveout_server.runtime.estimate import estimate
 from leaveout_server.runtime.metrics import Metrics
 from leaveout_server.storage.store import check_name
 
@@ -15,6 +17,9 @@ from leaveout_server.storage.store import check_name
 class ModelService(ModelServiceServicer):
     def __init__(self, catalog: Catalog, metrics: Metrics) -> None:
         self._catalog, self._metrics = catalog, metrics
+
+    def EstimateModel(self, request: pb.EstimateModelRequest, context: ServicerContext) -> pb.EstimateModelResponse:
+        return compute_thread().run(lambda: estimate(request, self._catalog.device), context.is_active)
 
     def FindMissingBlobs(
         self, request: pb.FindMissingBlobsRequest, context: ServicerContext

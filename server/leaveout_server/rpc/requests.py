@@ -34,7 +34,7 @@ def row_numbers(rows: pb.RowSet, served: Served) -> torch.Tensor:
 
 def some_rows(rows: pb.RowSet, served: Served) -> torch.Tensor:
     if not rows.rows:
-        raise InvalidArgument("the list of rows is empty; name some, or leave it out for all rows")
+        raise InvalidArgument("the list of rows is empty; name at least one")
     return row_numbers(rows, served)
 
 
@@ -46,8 +46,13 @@ def options(request: pb.ScoreInfluenceRequest, served: Served) -> Options:
         raise InvalidArgument(f"refine must be 0 or more, not {request.refine}")
     if request.select not in _SELECTS:
         raise InvalidArgument(f"{request.select} is not a value of Select")
+    first = served.contents.blocks[0].inputs[0]
+    if request.tokens and (request.all_scores or first.ndim != (3 if first.dtype.kind == "f" else 2)):
+        raise InvalidArgument("token scores are for the top rows of a model whose first input is a sequence")
     candidates = some_rows(request.candidates, served) if request.HasField("candidates") else None
-    return Options(None if request.all_scores else top_k, _SELECTS[request.select], candidates, request.refine)
+    return Options(
+        None if request.all_scores else top_k, _SELECTS[request.select], candidates, request.refine, request.tokens
+    )
 
 
 def method(value: int) -> Method:

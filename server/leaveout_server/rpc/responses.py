@@ -39,6 +39,7 @@ class Responses:
 
     def influences(self, found: Influences, first_query: int, measure: str) -> Iterator[pb.ScoreInfluenceResponse]:
         entry_bytes = 8 if found.rows is None else 14 + self._id_bytes
+        entry_bytes += 0 if found.token_scores is None else 8 * found.token_scores.shape[2]
         message, size = pb.ScoreInfluenceResponse(provenance=self.provenance(measure)), 0
         for query, scores in enumerate(found.scores):
             for piece in _pieces(len(scores), entry_bytes):
@@ -63,6 +64,8 @@ class Responses:
                     result.rows.extend(found.rows[query, piece].tolist())
                     if ids := self._ids_of(found.rows[query, piece]):
                         result.ids.CopyFrom(ids)
+                if found.token_scores is not None:
+                    result.token_scores.CopyFrom(tensors.encode(found.token_scores[query, piece], self._packed))
                 if solves := found.solves:
                     result.solve.CopyFrom(
                         pb.Solve(

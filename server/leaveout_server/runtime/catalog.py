@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 class Catalog:
     def __init__(self, store: Store, cache: Cache, device: Device, metrics: Metrics) -> None:
-        self.store, self._cache, self._device, self._metrics = store, cache, device, metrics
+        self.store, self._cache, self.device, self._metrics = store, cache, device, metrics
         self._compute = compute_thread()
         self._builder = Builder(device, self._compute, metrics, self._make_room)
         self._helpers = ThreadPoolExecutor(4, "leaveout-io")
@@ -159,7 +159,7 @@ class Catalog:
 
     def _build_anew(self, key: Key, first: bool) -> Served:
         contents = self._compute.wait(self._helpers.submit(self._contents, key))
-        shelf = CacheShelf(self._cache, key, self._device.torch, self._helpers, self._metrics)
+        shelf = CacheShelf(self._cache, key, self.device.torch, self._helpers, self._metrics)
         try:
             served = self._builder.build(key, contents, shelf)
             if shelf.computed:
@@ -197,7 +197,7 @@ class Catalog:
 
     def _make_room(self, needed: int) -> None:
         with self._lock:
-            while self._loaded and self._held_bytes() + needed + self._device.working_bytes > self._device.budget:
+            while self._loaded and self._held_bytes() + needed + self.device.working_bytes > self.device.budget:
                 self._loaded.popitem(last=False)
 
     def delete(self, name: str, version: str, all_versions: bool) -> list[Key]:

@@ -1,7 +1,7 @@
 """Reads a version's blobs, and checks everything about it that can be checked without running it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +29,27 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file
     except (SafetensorError, TypeError) as error:
         raise InvalidArgument(f"the blob {path.name} is not a usable safetensors file: {first_line(error)}") from None
+
+
+def check_settings(spec: pb.ModelSpec, shapes: Mapping[str, Sequence[int]]) -> None:
+    if not spec.parameters or len(set(spec.parameters)) < len(spec.parameters):
+        raise InvalidArgument("name at least one parameter to score, and each only once")
+    if unknown := [name for name in spec.parameters if not math.prod(shapes.get(name, [0]))]:
+        raise InvalidArgument(f"the weights hold no values for the parameters {listing(unknown)}")
+    if unknown := [name for name in spec.penalty.l2 if name not in spec.parameters]:
+        raise InvalidArgument(f"l2 names {listing(unknown)}, which are not scored parameters")
+    for what, value in [
+        ("damping", spec.damping),
+        *(("l2", value) for value in spec.penalty.l2.values()),
+    ]:
+        if not 0 <= value < math.inf:
+            raise InvalidArgument(f"{what} must be a finite number of 0 or more, not {value}")
+    if not spec.loss.HasField("graph") and spec.loss.name not in pb.LossName.values()[1:]:
+        raise InvalidArgument("the model needs a loss: one of the built-in names, or a graph")
+    if spec.curvature not in pb.Curvature.values():
+        raise InvalidArgument(f"{spec.curvature} is not a kind of curvature")
+    if taken := {"loss", "margin"} & set(spec.measures):
+        raise InvalidArgument(f"{listing(taken)} is a built-in measure; give yours another name")
 
 
 class Contents:
@@ -74,13 +95,18 @@ class Contents:
             raise InvalidArgument(f"{what} must have one entry for each of the {self.count} rows, not {column.shape}")
         return column
 
-    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def finite_weights(self) -> dict[str, torch.Tensor]:
+        weights: dict[str, torch.Tensor] = {}
         for digest in self.spec.weights:
             with _opened(self._blob(digest)) as file:
-                yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+                weights |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        for name in self.spec.parameters:
+            if not (weights[name].is_floating_point() and weights[name].isfinite().all()):
+                raise InvalidArgument(f"the parameter {name!r} must hold finite floats; training may have diverged")
+        return weights
 
     def check(self) -> None:
-        self._check_settings()
+        check_settings(self.spec, self.shapes)
         spec, start = self.spec, 0
         graphs = [(spec.graph, len(spec.inputs)), *((graph, 2) for graph in spec.measures.values())]
         for graph, inputs in graphs + [(spec.loss.graph, 2)] * spec.loss.HasField("graph"):
@@ -99,27 +125,6 @@ class Contents:
             if not weights.any():
                 raise InvalidArgument("every row's weight is 0; at least one must be above 0")
 
-    def _check_settings(self) -> None:
-        spec = self.spec
-        if not spec.parameters or len(set(spec.parameters)) < len(spec.parameters):
-            raise InvalidArgument("name at least one parameter to score, and each only once")
-        if unknown := [name for name in spec.parameters if not math.prod(self.shapes.get(name, [0]))]:
-            raise InvalidArgument(f"the weights hold no values for the parameters {listing(unknown)}")
-        if unknown := [name for name in spec.penalty.l2 if name not in spec.parameters]:
-            raise InvalidArgument(f"l2 names {listing(unknown)}, which are not scored parameters")
-        for what, value in [
-            ("damping", spec.damping),
-            *(("l2", value) for value in spec.penalty.l2.values()),
-        ]:
-            if not 0 <= value < math.inf:
-                raise InvalidArgument(f"{what} must be a finite number of 0 or more, not {value}")
-        if not spec.loss.HasField("graph") and spec.loss.name not in pb.LossName.values()[1:]:
-            raise InvalidArgument("the model needs a loss: one of the built-in names, or a graph")
-        if spec.curvature not in pb.Curvature.values():
-            raise InvalidArgument(f"{spec.curvature} is not a kind of curvature")
-        if taken := {"loss", "margin"} & set(spec.measures):
-            raise InvalidArgument(f"{listing(taken)} is a built-in measure; give yours another name")
-
     def describe(self, key: Key) -> pb.ModelInfo:
         """What is known before the build."""
         spec = self.spec
@@ -131,6 +136,7 @@ class Contents:
             rows=self.count,
             parameters=sum(math.prod(self.shapes[name]) for name in spec.parameters),
             inputs=spec.inputs,
+            target_columns=spec.target_columns,
             classes=spec.classes if spec.HasField("classes") else None,
             loss="custom" if spec.loss.HasField("graph") else built_in,
             measures=sorted(spec.measures),

@@ -31,6 +31,15 @@ class Device:
         """For one batch. On a CPU larger batches only fall out of its caches."""
         return min(self.budget // 8, 2**32 if self.torch.type == "cuda" else 2**28)
 
+    @property
+    def index_bytes(self) -> int:
+        return self.budget // 2
+
+    @property
+    def overflow_bytes(self) -> int:
+        """Host memory for what an index cannot keep on a GPU."""
+        return host_bytes() // 4 if self.torch.type == "cuda" else 0
+
 
 def choose_device(name: str, budget: int | None) -> Device:
     if name == "auto":

@@ -7,9 +7,10 @@ import numpy as np
 
 from leaveout import tensors
 from leaveout.errors import InvalidArgument, listing
+from leaveout.rows import LABELS
 from leaveout.v1.data_pb2 import Examples
 from leaveout.v1.model_service_pb2 import Input
-from leaveout_server.storage.blocks import Block
+from leaveout_server.storage.blocks import Block, Padding
 
 
 class Signature:
@@ -23,6 +24,16 @@ class Signature:
         self._shapes = [tuple(spec.shape) for spec in inputs]
         self._dtypes = [tensors.numeric_dtype(spec.dtype) for spec in inputs]
         self.fixed = all(-1 not in shape for shape in self._shapes)
+
+    def padding(self, per_token_targets: bool) -> Padding | None:
+        marked = [
+            at for at, spec in enumerate(self.inputs) if spec.length.mask == spec.name and list(spec.shape) == [-1]
+        ]
+        if not marked:
+            return None
+        length = self.inputs[marked[0]].length
+        columns = [at for at, spec in enumerate(self.inputs) if spec.HasField("length") and spec.length == length]
+        return Padding(marked[0], columns + [len(self.inputs)] * per_token_targets, max(1, length.minimum))
 
     def arrange(self, inputs: Mapping[str, np.ndarray], targets: np.ndarray | None, noun: str) -> Block:
         """Checks names, shapes and lengths, but no values."""
@@ -66,6 +77,8 @@ class Signature:
                 )
 
     def queries(self, examples: Examples, training_targets: np.ndarray | None) -> Block:
+        if LABELS in self.names and examples.HasField("targets"):
+            examples = Examples(inputs={**examples.inputs, LABELS: examples.targets})
         inputs = {name: tensors.decode(tensor, f"the input {name!r}") for name, tensor in examples.inputs.items()}
         for name, shape, dtype in zip(self.names, self._shapes, self._dtypes, strict=True):
             if name in inputs:

@@ -24,6 +24,19 @@ class Block:
         return [*self.inputs, *([] if self.targets is None else [self.targets])]
 
 
+@dataclass(frozen=True)
+class Padding:
+    """Trailing zeros of the input at `mask` are padding, in the `columns` (inputs, then targets) at those places."""
+
+    mask: int
+    columns: Sequence[int]
+    shortest: int
+
+    def lengths(self, block: Block) -> np.ndarray:
+        real = block.inputs[self.mask] != 0
+        return np.maximum(real.shape[1] - real[:, ::-1].argmax(1), self.shortest)
+
+
 class BlockRows:
     """A RowSource. Floats take the type `dtype` as they are read."""
 
@@ -34,7 +47,10 @@ class BlockRows:
         noun: str,
         dtype: torch.dtype,
         device: torch.device,
+        padding: Padding | None = None,
     ) -> None:
+        self._padding = padding
+        self.lengths = torch.from_numpy(np.concatenate([*map(padding.lengths, blocks)])) if padding else None
         self._columns = [block.columns() for block in blocks]
         self._has_targets = blocks[0].targets is not None
         self._starts = [0, *itertools.accumulate(map(len, blocks))]
@@ -63,8 +79,12 @@ class BlockRows:
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device, self._dtype if array.dtype.kind == "f" else None)
 
-    def take(self, numbers: Tensor) -> Batch:
+    def take(self, numbers: Tensor, cut: bool = False) -> Batch:
         wanted = numbers.numpy()
-        columns = [self._on_device(column) for column in self._gather(wanted)]
+        arrays = self._gather(wanted)
+        if cut and self._padding and self.lengths is not None:
+            longest = int(self.lengths[numbers].max())
+            arrays = [x[:, :longest] if at in self._padding.columns else x for at, x in enumerate(arrays)]
+        columns = [self._on_device(array) for array in arrays]
         targets = columns.pop() if self._has_targets else None
         return Batch(columns, targets, self._on_device(self._weights[wanted]), numbers, self._noun)

@@ -1,0 +1,42 @@
+"""Centres columns whose mean dwarfs their spread, such as timestamps.
+
+Beside an intercept, such a column looks like a second one to within rounding, and would be taken for a
+direction that the data never sees. Moving its mean into a free intercept changes no answer.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph.rows import Batch, Tensors
+from leaveout_server.graph.terms import Outer
+
+_OFFSET = 100
+
+
+def find_centres(objective: Objective, l2: Mapping[str, float]) -> Tensors:
+    """By layer, what to subtract from its inputs. Empty if nothing needs it."""
+    network, rows = objective.network, objective.rows
+    layers, single = network.layout.layers, network.footprint(rows.first).single
+    places = [at for at, layer in enumerate(layers) if single[at] and layer.bias and not l2.get(layer.bias)]
+    if not (network.is_linear and rows.uniform and places):
+        return {}
+
+    def inputs(batch: Batch) -> list[Tensor]:
+        terms = objective.row_gradients(batch).terms
+        return [term.factors()[1] for at in places if isinstance(term := terms[at], Outer)]
+
+    origins = inputs(rows.first)
+
+    def moments(batch: Batch) -> list[Tensor]:
+        shifted = [x - origin for x, origin in zip(inputs(batch), origins, strict=True)]
+        return [torch.stack([x.sum(0), x.square().sum(0)]) / len(rows) for x in shifted]
+
+    centres = {}
+    for at, origin, (mean, square) in zip(places, origins, rows.sum(moments, objective.row_bytes()), strict=True):
+        spread, mean = (square - mean.square()).clamp_min(0).sqrt(), mean + origin[0]
+        if (far := (spread > 0) & (mean.abs() > _OFFSET * spread)).any():
+            centres[layers[at].weight] = mean * far
+    return centres

@@ -1,0 +1,153 @@
+"""Large gradients: one bit for each bucket of whitened coordinates, then exact rescoring of a shortlist.
+
+A score is the inner product of two whitened gradients. Each is multiplied by fixed random signs, folded into
+buckets and mixed by a rotation, all of which keep inner products on average. The share of buckets whose
+signs differ then gives the angle between the two, whatever the gradients' structure. Lengths are kept exactly.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leaveout_server.curvature.ekfac import KroneckerInverse
+from leaveout_server.curvature.fit import Fit
+from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph.network import as_gradients
+from leaveout_server.graph.rows import Batch, seeded_signs, shelved
+from leaveout_server.graph.terms import Gradients, Term, total
+from leaveout_server.index.base import Index, Select, Top, top_of
+from leaveout_server.index.live import scores_along
+from leaveout_server.index.shortlist import Caution, shortlisted_top
+from leaveout_server.index.tables import Space, Tables
+
+# The buckets are a cube, which is rotated one axis at a time. This side makes a row 54,876 bytes.
+_LONGEST_SIDE = 76
+_HOST_STEP_BYTES = 2**19  # stays in the processor's cache
+_STEP_BYTES = 2**25
+# The errors are close to normal. It aims to miss 2% of the top rows at most.
+_CAUTION = Caution(first=10, growth=0.5, chance=lambda z: torch.special.ndtr(z / 1.1), misses=0.02)
+_RECALL_ROWS = 1024
+_RECALL_TOP = 10
+
+
+def _side(objective: Objective) -> int:
+    """A multiple of 4, so that the bits fill whole words."""
+    return min(_LONGEST_SIDE, 4 * math.ceil(len(objective.theta) ** (1 / 3) / 4))
+
+
+def differing_bits(queries: Tensor, table: Tensor) -> Tensor:
+    """For int64 words, [queries, rows]."""
+    if not table.is_cpu:
+        return torch.stack([count_bits(table ^ query) for query in queries])
+    counts = np.empty((len(queries), len(table)), np.int64)
+    rows, size = table.numpy().view(np.uint64), max(1, _HOST_STEP_BYTES // table[0].nbytes)
+    for start in range(0, len(rows), size):
+        for query, found in zip(queries.numpy().view(np.uint64), counts, strict=True):
+            found[start : start + size] = np.bitwise_count(rows[start : start + size] ^ query).sum(1, np.uint32)
+    return torch.from_numpy(counts)
+
+
+def count_bits(words: Tensor) -> Tensor:
+    """The set bits in each row. torch has no operator for it."""
+    octets = words.view(torch.uint8)
+    octets = octets - ((octets >> 1) & 0x55)
+    octets = (octets & 0x33) + ((octets >> 2) & 0x33)
+    return ((octets + (octets >> 4)) & 0x0F).sum(1)
+
+
+class SketchIndex(Index):
+    kind = "sketch"
+
+    @staticmethod
+    def row_bytes(objective: Objective) -> int:
+        return _side(objective) ** 3 // 8 + 4
+
+    def __init__(self, fit: Fit, space: Space) -> None:
+        assert isinstance(fit.inverse, KroneckerInverse)
+        self._objective, self._inverse = objective, inverse = fit.objective, fit.inverse
+        side = _side(objective)
+        self._bits = side**3
+        # The cosine transform is the same on every device, which a random matrix's QR factor is not.
+        steps = torch.arange(side, device=objective.theta.device) + 0.5
+        self._mixer = (steps[:, None] * steps * (math.pi / side)).cos()
+        layers = torch.arange(len(inverse.reciprocals), device="cpu")
+        self._whitening = [
+            scale.sqrt() * seeded_signs(number, scale.shape, scale)[0]
+            for number, scale in zip(layers.split(1), inverse.reciprocals, strict=True)
+        ]
+
+        def work(batch: Batch) -> tuple[Tensor, Tensor]:
+            terms = objective.row_gradients(batch).terms
+            rotated = (term.rotated(*sides) for term, sides in zip(terms, inverse.bases.sides, strict=True))
+            bits, lengths = self._sketch(rotated, len(batch), self._whitening)
+            batch.refuse(~lengths.isfinite(), "the loss has no finite gradient there")
+            return bits, lengths
+
+        working = objective.row_bytes(extra=2 * self._bits)
+        self.tables = Tables(fit, space, self.kind, work, working, self.row_bytes(objective))
+        # Its square is the row's self-influence, times its w/n.
+        self._lengths = self.tables.scan(lambda tables: tables[1], None, len(objective.rows))
+        self._lengths = self._lengths.clamp_min(1e-6 * self._lengths.max() + 1e-30)
+        self.recall = float(shelved(space.shelf, f"recall:{fit.digest}", self._measure_recall)["recall"])
+
+    @property
+    def device_bytes(self) -> int:
+        return super().device_bytes + self._objective.theta.nbytes
+
+    def _sketch(self, terms: Iterable[Term], count: int, scales: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        buckets, start, squares = scales[0].new_zeros(count, self._bits), 0, []
+        for term, scale in zip(terms, scales, strict=True):
+            squares.append(term.fold_into(buckets, scale, start))
+            start = (start + scale.numel()) % self._bits
+        for _ in range(3):
+            buckets = (self._mixer @ buckets.view(count, -1, len(self._mixer)).mT).flatten(1)
+        place_values = 2 ** torch.arange(8, dtype=torch.uint8, device=buckets.device)
+        octets = ((buckets > 0).unflatten(1, (-1, 8)) * place_values).sum(2, dtype=torch.uint8)
+        return octets.view(torch.int64), total(squares).clamp_min(0).sqrt()
+
+    def _rough(self, queries: Gradients, candidates: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The sketch's scores, and each query's H⁻¹∇F."""
+        layout = self._objective.network.layout
+        solved = self._inverse.solve_flat(self._inverse.rotate(queries))[:, 0]
+        undoing = [scale.reciprocal().nan_to_num_(0, 0, 0) for scale in self._whitening]
+        bits, lengths = self._sketch(as_gradients(layout, solved).terms, len(solved), undoing)
+        del undoing
+
+        def work(tables: Sequence[Tensor]) -> Tensor:
+            return (differing_bits(bits, tables[0]).to(lengths) * (math.pi / self._bits)).cos() * tables[1]
+
+        rough = self.tables.scan(work, candidates, max(1, _STEP_BYTES * 8 // self._bits)) * lengths[:, None]
+        return rough, self._inverse.rotate_back(solved)
+
+    def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
+        directions = self._inverse.solve_rows(queries, self._objective.network.layout)[:, 0]
+        return scores_along(self._objective, directions, candidates)
+
+    def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
+        numbers = self._objective.rows.numbers() if candidates is None else candidates
+        if len(numbers) <= 2 * (count + _CAUTION.first):
+            return super().top(queries, candidates, count, select)
+        rough, directions = self._rough(queries, candidates)
+
+        def rescore(which: Tensor, places: Tensor) -> Tensor:
+            pairs = zip(which.tolist(), places.cpu(), strict=True)
+            return torch.cat([scores_along(self._objective, directions[q, None], numbers[at]) for q, at in pairs])
+
+        return shortlisted_top(rough, self._lengths[numbers.to(rough.device)], rescore, count, select, _CAUTION)
+
+    def _measure_recall(self) -> dict[str, Tensor]:
+        """A few training rows ask about a sample of the others, by the shortlist and by scoring them all."""
+        objective = self._objective
+        objective.rows.pacer.pause("measuring recall")
+        asking = max(1, min(8, 2**26 // len(objective.theta), objective.rows.largest_batch, len(objective.rows) // 2))
+        chosen = objective.rows.sample(asking + _RECALL_ROWS, in_order=False)
+        pool = chosen[asking:].sort().values
+        rough, directions = self._rough(objective.row_gradients(objective.rows.source.take(chosen[:asking])), pool)
+        exact, count = scores_along(objective, directions, pool), min(_RECALL_TOP, len(pool))
+        lengths = self._lengths[pool.to(exact.device)]
+        found = shortlisted_top(rough, lengths, lambda q, at: exact[q[:, None], at], count, Select.MAGNITUDE, _CAUTION)
+        least = top_of(exact, count, Select.MAGNITUDE).scores[:, -1:].abs()
+        return {"recall": (found.scores.abs() >= least).double().mean()}

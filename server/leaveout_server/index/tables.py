@@ -1,0 +1,88 @@
+"""An index's rows: built in chunks, held on the device as far as they fit, and scanned."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from leaveout_server.curvature.fit import Fit
+from leaveout_server.graph.rows import BLOCK_ROWS, Shelf, Work, shelved
+
+_CHUNK_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Space:
+    """Where an index may live. What fits on neither the device nor the host is read from the shelf for each scan."""
+
+    shelf: Shelf
+    device_bytes: int
+    host_bytes: int
+
+
+class Tables:
+    """The results of `work` on every row. `kept_bytes` is their size for one row, and alone fixes the chunks."""
+
+    def __init__(self, fit: Fit, space: Space, kind: str, work: Work, row_bytes: int, kept_bytes: int) -> None:
+        self._rows = rows = fit.objective.rows
+        self._device = fit.objective.theta.device
+        size = min(BLOCK_ROWS, 2 ** max(0, (_CHUNK_BYTES // kept_bytes).bit_length() - 1))
+        chunks = rows.numbers().split(size)
+
+        def load(number: int) -> list[Tensor]:
+            def compute() -> dict[str, Tensor]:
+                return {str(n): x for n, x in enumerate(rows.collect(work, row_bytes, chunks[number], "index"))}
+
+            chunk = shelved(space.shelf, f"{kind}:{fit.digest}:{number}", compute)
+            return [chunk[str(place)] for place in range(len(chunk))]
+
+        self.complete = len(rows) * kept_bytes <= space.device_bytes
+        held = len(rows) if self.complete else space.device_bytes // kept_bytes // size * size
+        self._load, self.bytes = load, 0
+        self.held: list[Tensor] = []
+        self._elsewhere: dict[int, list[Tensor] | None] = {}
+        for number in range(len(chunks)):
+            start = number * size
+            rows.pacer.pause("index", start, len(rows))
+            parts = load(number)
+            self.bytes += sum(part.nbytes for part in parts)
+            if start < held:
+                self.held = self.held or [part.new_empty(held, *part.shape[1:]) for part in parts]
+                for table, part in zip(self.held, parts, strict=True):
+                    table[start : start + len(part)] = part
+            else:
+                on_host = (start + size - held) * kept_bytes <= space.host_bytes
+                self._elsewhere[number] = [part.cpu() for part in parts] if on_host else None
+
+    def _segments(self) -> Iterator[Sequence[Tensor]]:
+        if self.held:
+            yield self.held
+        for number, parts in self._elsewhere.items():
+            yield [part.to(self._device) for part in parts] if parts else self._load(number)
+
+    def scan(self, work: Callable[[Sequence[Tensor]], Tensor], candidates: Tensor | None, size: int) -> Tensor:
+        """Joins, along its last axis, the result of `work` on `size` rows of the tables at a time."""
+        numbers = None if candidates is None else candidates.to(self._device)
+        results = []
+        for tables in self._segments():
+            count = tables[0].shape[0]
+            # Slices spare a copy.
+            blocks: Sequence[slice | Tensor] = [slice(start, start + size) for start in range(0, count, size)]
+            for block in numbers.split(size) if numbers is not None and self.complete else blocks:
+                self._rows.pacer.pause()
+                results.append(work(tables if numbers is None and count <= size else [x[block] for x in tables]))
+        joined = results[0] if len(results) == 1 else torch.cat(results, -1)
+        return joined if numbers is None or self.complete else joined[..., numbers]
+
+
+def product(queries: Tensor, table: Tensor) -> Tensor:
+    """`queries` times the transposed `table`."""
+    slabs = 4 * torch.get_num_threads()
+    size, rest = divmod(table.shape[0], slabs)
+    if not table.is_cpu or queries.shape[0] > 16 or table.numel() < 2**18 or not size:
+        return queries @ table.mT
+    # BLAS runs a product this thin on one thread, but shares out a stack of them.
+    stacked = (table[:-rest] if rest else table).view(slabs, size, -1)
+    products = torch.bmm(queries.expand(slabs, -1, -1), stacked.mT).transpose(0, 1).flatten(1)
+    return torch.cat([products, queries @ table[-rest:].mT], 1) if rest else products

@@ -1,0 +1,69 @@
+"""Turns a ModelSpec and its tensors into an objective on a device."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from leaveout.errors import InvalidArgument
+from leaveout.rows import LABELS, MASK
+from leaveout.v1 import model_service_pb2 as pb
+from leaveout.v1.graph_pb2 import Graph
+from leaveout_server.curvature.fit import exact_is_affordable
+from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph import losses
+from leaveout_server.graph.layout import only_multiplied
+from leaveout_server.graph.network import Network
+from leaveout_server.graph.program import Program
+from leaveout_server.graph.rows import Rows
+
+# Each takes the inputs' positions by name.
+_LOSSES: dict[int, Callable[[Mapping[str, int]], losses.Loss]] = {
+    pb.LOSS_NAME_MSE: lambda _: losses.SquaredError(),
+    pb.LOSS_NAME_CROSS_ENTROPY: lambda _: losses.CrossEntropy(),
+    pb.LOSS_NAME_BINARY_CROSS_ENTROPY: lambda _: losses.BinaryCrossEntropy(),
+    pb.LOSS_NAME_POISSON: lambda _: losses.Poisson(),
+    pb.LOSS_NAME_CAUSAL_LM: lambda at: losses.CausalLanguageModel(at.get("input_ids", 0), at.get(MASK)),
+    pb.LOSS_NAME_SEQ2SEQ_LM: lambda at: losses.SequenceToSequence(at.get(LABELS, 0)),
+}
+
+
+class Assembly(NamedTuple):
+    objective: Objective  # without its penalty
+    measures: Mapping[str, losses.RowFunction]
+
+
+def assemble(
+    spec: pb.ModelSpec, stored: Mapping[str, Tensor], rows: Rows, dtype: torch.dtype, device: torch.device
+) -> Assembly:
+    def program(graph: Graph, inputs: int = 2) -> Program:
+        return Program(graph, inputs, stored.keys(), dtype, device)
+
+    model = program(spec.graph, len(spec.inputs))
+    halves = {name: x.shape for name, x in stored.items() if x.itemsize == 2 and name not in spec.parameters}
+    as_stored = only_multiplied(model, halves)
+    weights = {
+        name: x.to(device, dtype if x.is_floating_point() and name not in as_stored else None)
+        for name, x in stored.items()
+    }
+    network = Network(model, weights, list(spec.parameters))
+    if not network.used:
+        raise InvalidArgument("the model's output depends on none of the scored parameters; choose others")
+    loss: losses.Loss
+    if spec.loss.HasField("graph"):
+        loss = losses.CustomLoss(program(spec.loss.graph), weights)
+    else:
+        loss = _LOSSES[spec.loss.name]({given.name: place for place, given in enumerate(spec.inputs)})
+    measures = {name: losses.RowFunction(program(graph), weights) for name, graph in spec.measures.items()}
+    return Assembly(Objective(network, loss, rows, network.theta.new_zeros(())), measures)
+
+
+def with_curvature(spec: pb.ModelSpec, assembled: Callable[[torch.dtype], Assembly]) -> tuple[Assembly, bool]:
+    """The assembly in the precision that its curvature needs, and whether that is exact."""
+    if spec.curvature != pb.CURVATURE_EXACT:
+        single = assembled(torch.float32)
+        if spec.curvature == pb.CURVATURE_EKFAC or not exact_is_affordable(single.objective):
+            return single, False
+        del single
+    return assembled(torch.float64), True
