@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 from harness import data_folder, median_seconds, report, served, timed
 
-ROWS, REFITS, GROUP = 2000, 100, 50
+ROWS, REFITS, GROUP = 2000, 200, 50
 SHIRTS = (0, 6)  # T-shirts and shirts, the hardest pair
 
 
@@ -80,7 +80,7 @@ def main() -> None:
         f"A group of {GROUP} ({seconds * 1e3:.0f} ms): error against its refit", f"{error:.1e}", "0.1%", error <= 1e-3
     )
 
-    largest = np.argsort(found["auto"].loss - found["auto"].loo_loss)[: REFITS // 4]
+    largest = np.argsort(found["auto"].loss - found["auto"].loo_loss)[: REFITS // 8]
     samples = {"random": np.random.default_rng(0).choice(ROWS, REFITS, replace=False), "most affected": largest}
     for name, rows in samples.items():
         after = [losses(exact_fit(np.delete(x, row, 0), np.delete(y, row)), x[[row]], y[[row]])[0] for row in rows]

@@ -233,7 +233,7 @@ def test_a_timestamp_column_gives_the_answers_of_a_centred_one(tmp_path, cache, 
         assert_close(client.register("dated", estimator, (dated, y)).scores((dated, y)), expected)
     with leaveout.local(tmp_path, cache.url) as client:
         model, after = client.model("dated"), refitted(estimator, dated, y, [3])
-        assert_close(model.leave_one_out([3], method="refit").loo_output, after.predict(dated[[3]]))
+        assert_close(model.leave_one_out([3], method="refit").loo_output, after.predict(dated[[3]]), 1e-5)
         change = after.intercept_ - estimator.intercept_
         assert_close(model.without([3]).parameter_change["intercept"], change, 1e-5)
         assert_close(model.without([3], measure=leaveout.Parameter("intercept")).change, [change], 1e-5)

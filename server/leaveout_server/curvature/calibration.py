@@ -15,8 +15,7 @@ _DEFLATED = 8
 _MOST_DEFLATED_PARAMETERS = 2**22
 _MOST_DEFLATION_PRODUCTS = 1e10  # in one pass over the rows
 _PROBES = 32
-_PROBE_ELEMENTS = 2**25
-_MOST_ROUNDS = 4
+_PROBE_ELEMENTS = 2**26
 
 
 def calibrate(objective: Objective, inverse: KroneckerInverse, added: Tensor) -> KroneckerInverse:
@@ -24,23 +23,19 @@ def calibrate(objective: Objective, inverse: KroneckerInverse, added: Tensor) ->
     rows, size = objective.rows, len(objective.theta)
     products = objective.pass_products // len(rows) + size
     order = rows.sample(len(rows), in_order=False)
-    sample = min(max(64, min(1024, int(4e9 // products))), -(-len(rows) // 2))
+    sample = min(max(32, min(1024, int(4e9 // products))), -(-len(rows) // 2))
     rows.pacer.pause("calibrating")
     if size <= _MOST_DEFLATED_PARAMETERS and objective.pass_products <= _MOST_DEFLATION_PRODUCTS:
         inverse = _deflated(objective, inverse, added, _probes(objective, order[: 2 * sample], min(size, _DEFLATED)))
 
     # The best length for the steps that rows' gradients ask for, over the length that they are given.
-    asked = resisted = 0.0
-    together = max(1, min(_PROBES, _PROBE_ELEMENTS // size))
-    for number in range(min(_MOST_ROUNDS, _PROBES // together)):
-        order = order.roll(2 * sample * bool(number))
-        own, others = order[:sample], order[sample : 2 * sample]
-        gradients = _probes(objective, own, together)
-        steps = inverse.solve(gradients)
-        asked += float(torch.linalg.vecdot(gradients, steps).sum())
-        resisted += float((steps.square() @ added).sum()) + _curvature_along(objective, steps, own)
-        if len(others):
-            resisted += _curvature_along(objective, steps, others) * (len(rows) - len(own)) / len(others)
+    own, others = order[:sample], order[sample : 2 * sample]
+    gradients = _probes(objective, own, max(1, min(_PROBES, _PROBE_ELEMENTS // size)))
+    steps = inverse.solve(gradients)
+    resisted = float((steps.square() @ added).sum()) + _curvature_along(objective, steps, own)
+    if len(others):
+        resisted += _curvature_along(objective, steps, others) * (len(rows) - len(own)) / len(others)
+    asked = float(torch.linalg.vecdot(gradients, steps).sum())
     return inverse.scaled(min(1.0, asked / resisted) if resisted else 1.0)
 
 

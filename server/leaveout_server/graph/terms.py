@@ -4,7 +4,7 @@ Axes: b rows, c cotangents (several gradients of each row), g groups, t position
 q directions. A basis is [g, size, size] with eigenvectors as columns; None is the identity.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 Basis = Tensor | None
 _PIECE_ELEMENTS = 2**21
+_CACHED_ELEMENTS = 2**19
 
 
 class Term:
@@ -27,6 +28,10 @@ class Term:
         """[b, c, g, o, i]"""
         raise NotImplementedError
 
+    def pieces(self) -> Iterator[tuple[slice, Tensor]]:
+        """The whole gradient, a few rows at a time."""
+        yield slice(None), self.whole()
+
     def rotated(self, output_basis: Basis, input_basis: Basis) -> "Term":
         raise NotImplementedError
 
@@ -39,9 +44,12 @@ class Term:
 
     def squares(self, weights: Tensor) -> Tensor:
         """The sum over rows and cotangents of the weighted squared gradient: [g, o, i]."""
-        whole = self.whole()
-        each = weights.repeat_interleave(whole.shape[1])
-        return (each @ whole.square().reshape(len(each), -1)).reshape(whole.shape[2:])
+        sums = None
+        for rows, whole in self.pieces():
+            each, squares = weights[rows].repeat_interleave(whole.shape[1]), whole.square().flatten(2).flatten(0, 1)
+            sums = each @ squares if sums is None else sums.addmv_(squares.mT, each)
+        assert sums is not None
+        return sums.reshape(whole.shape[2:])
 
     def dot(self, directions: Tensor) -> Tensor:
         """Products with [q, g, o, i]: [b, c, q]."""
@@ -57,13 +65,15 @@ class Term:
 
         Returns the squared length of what was added, before folding.
         """
-        flat, width = (self.whole()[:, 0] * scale).flatten(1), buckets.shape[1]
-        done = 0
-        while done < flat.shape[1]:
-            piece = flat[:, done : done + width - start]
-            buckets[:, start : start + piece.shape[1]] += piece
-            done, start = done + piece.shape[1], 0
-        return torch.linalg.vector_norm(flat, dim=1).square()
+        width, squares = buckets.shape[1], []
+        for rows, whole in self.pieces():
+            flat, at = (whole[:, 0] * scale).flatten(1), start
+            squares.append(torch.linalg.vector_norm(flat, dim=1).square())
+            while flat.shape[1]:
+                piece, flat = flat[:, : width - at], flat[:, width - at :]
+                buckets[rows, at : at + piece.shape[1]] += piece
+                at = 0
+        return torch.cat(squares)
 
     def times(self, matrix: Tensor) -> Tensor:
         """The flattened gradient times [g·o·i, e]: [b, c, e]."""
@@ -111,6 +121,15 @@ class Outer(Term):
         if self.deltas.shape[1] == 1:
             return self.deltas.mT @ self.inputs
         return torch.einsum("bcgto,bgti->bcgoi", self.deltas, self.inputs[:, 0])
+
+    def pieces(self) -> Iterator[tuple[slice, Tensor]]:
+        # On a CPU, gradients that leave its cache cost several times as much.
+        count, cotangents, groups, _, outputs = self.deltas.shape
+        size = max(1, _CACHED_ELEMENTS // (cotangents * groups * outputs * self.inputs.shape[4]))
+        size = size if self.deltas.is_cpu else count
+        for start in range(0, count, size):
+            rows = slice(start, start + size)
+            yield rows, Outer(self.deltas[rows], self.inputs[rows]).whole()
 
     def rotated(self, output_basis: Basis, input_basis: Basis) -> Term:
         cotangents, _, positions, outputs = self.deltas.shape[1:]

@@ -29,7 +29,6 @@ _HOST_STEP_BYTES = 2**19  # stays in the processor's cache
 _STEP_BYTES = 2**25
 # The errors are close to normal. It aims to miss 2% of the top rows at most.
 _CAUTION = Caution(first=10, growth=0.5, chance=lambda z: torch.special.ndtr(z / 1.1), misses=0.02)
-_RECALL_ROWS = 1024
 _RECALL_TOP = 10
 
 
@@ -143,7 +142,7 @@ class SketchIndex(Index):
         objective = self._objective
         objective.rows.pacer.pause("measuring recall")
         asking = max(1, min(8, 2**26 // len(objective.theta), objective.rows.largest_batch, len(objective.rows) // 2))
-        chosen = objective.rows.sample(asking + _RECALL_ROWS, in_order=False)
+        chosen = objective.rows.sample(asking + min(1024, max(128, len(objective.rows) // 8)), in_order=False)
         pool = chosen[asking:].sort().values
         rough, directions = self._rough(objective.row_gradients(objective.rows.source.take(chosen[:asking])), pool)
         exact, count = scores_along(objective, directions, pool), min(_RECALL_TOP, len(pool))
