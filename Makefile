@@ -29,10 +29,12 @@ check-stubs: .tools/installed
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate,"$$fresh") && \
 	diff -r -x __init__.py -x __pycache__ "$$fresh/leaveout/v1" client/leaveout/v1
 
-# The benchmarks' peers get an environment of their own.
+# The benchmarks' peers get an environment of their own. kronfluence brings torchvision without using it, and
+# transformers would fail on a build of it that does not match torch's.
 peers:
 	$(PYTHON) -m venv benchmarks/.peers
 	benchmarks/.peers/bin/pip install --quiet "$(TORCH)" kronfluence==1.0.1 transformers
+	benchmarks/.peers/bin/pip uninstall --quiet --yes torchvision
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -38,11 +38,17 @@ def main() -> None:
     report(f"One scikit-learn fit (its fastest solver, {solver})", f"{fits[solver] * 1e3:.0f} ms")
 
     with served() as (client, _), grpc.insecure_channel(client.address) as channel:
-        seconds, model = timed(client.register, "shirts", LogisticRegression(max_iter=1000).fit(x, y), (x, y))
-        report(f"Registration ({model.info.regime}, logits up to {model.info.distance:.2f} off)", f"{seconds:.2f} s")
+        classifier, registrations, firsts = LogisticRegression(max_iter=1000).fit(x, y), [], []
+        for number in range(5):  # each name is built anew
+            seconds, model = timed(client.register, f"shirts-{number}", classifier, (x, y))
+            registrations.append(seconds)
+            firsts.append(timed(model.leave_one_out, method="newton")[0])
+        what = f"Registration ({model.info.regime}, logits up to {model.info.distance:.2f} off)"
+        report(what, f"{statistics.median(registrations):.2f} s")
         found, times = {}, {}
         for method in ("newton", "auto", "first_order"):
             times[method], found[method] = timed(model.leave_one_out, method=method)
+        times["newton"] = statistics.median(firsts)
         share = fits[solver] / times["newton"]
         report(
             "newton, all rows, first call", f"{times['newton'] * 1e3:.0f} ms, {share:.1f}× one fit", "faster", share > 1

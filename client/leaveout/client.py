@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from leaveout.connection import Connection
@@ -66,8 +67,9 @@ class Client:
             curvature=curvature,
             damping=damping,
         )
-        if registration.size > _UNCHECKED_BYTES and (refusal := self._estimate(registration).refusal):
-            raise ResourceExhausted(refusal)
+        with suppress(InvalidArgument):  # shapes that depend on the data cannot be estimated; the build will judge
+            if registration.size > _UNCHECKED_BYTES and (refusal := self._estimate(registration).refusal):
+                raise ResourceExhausted(refusal)
         expects_optimum = registration.is_estimator and damping is None and curvature != "ekfac"
         registered = Model(self, self._upload(name, registration.with_blobs()), expects_optimum)
         return registered.wait() if wait else registered

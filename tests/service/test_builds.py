@@ -155,3 +155,15 @@ server.close()
 def test_working_memory_does_not_grow_with_rows_queries_or_steps(tmp_path):
     small, *larger = map(int, subprocess.check_output([sys.executable, "-c", MEASURE_MEMORY, tmp_path]).split())
     assert max(larger) - small < 100  # MiB; holding every row's activations would take 600
+
+
+def test_a_restart_with_too_little_memory_keeps_an_unfinished_version(tmp_path, monkeypatch):
+    gate = Gate(monkeypatch, "factors")
+    with serving(tmp_path) as (_, client):
+        version = client.register("m", mlp(4, 500, 3), TRAIN, wait=False, **OPTIONS).info.version
+        wait_until(lambda: gate.reached)
+    gate.closed = False
+    with serving(tmp_path, memory=2**20) as (_, client), pytest.raises(leaveout.ResourceExhausted):
+        client.model("m", version).wait()
+    with serving(tmp_path) as (_, client):
+        assert client.model("m", version).wait().info.state == "ready"

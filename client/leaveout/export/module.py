@@ -12,8 +12,9 @@ from torch.export import Dim, ExportedProgram
 
 from leaveout.errors import InvalidArgument, first_line
 from leaveout.export.exported import Exported, input_specs, matching
-from leaveout.export.functions import Function, add_loss, add_measures
+from leaveout.export.functions import Function, add_measures
 from leaveout.export.lengths import could_be_sequence, traced_lengths
+from leaveout.export.losses import add_loss
 from leaveout.export.serialise import serialise
 from leaveout.export.tracing import differ, gradients, output_position, plain_torch, runner, trace
 from leaveout.rows import LABELS, MASK, Rows

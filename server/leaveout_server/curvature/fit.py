@@ -1,7 +1,7 @@
 """Computes a model's regime, penalty, damping and inverse curvature, and saves and restores them."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,10 +16,10 @@ from leaveout_server.curvature.dense import DenseInverse
 from leaveout_server.curvature.ekfac import KroneckerInverse, describe, eigendecompose
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Kept, Objective
-from leaveout_server.curvature.optimum import find_optimum, gauss_newton_space, in_row_space
+from leaveout_server.curvature.optimum import Space, find_optimum, gauss_newton_space, in_row_space
 from leaveout_server.curvature.penalty import Guess, guess_penalties
 from leaveout_server.curvature.row_space import RowSpaceInverse
-from leaveout_server.curvature.survey import take_survey
+from leaveout_server.curvature.survey import Survey, take_survey
 from leaveout_server.graph.losses import Softened
 from leaveout_server.graph.rows import Shelf, Tensors, digest, shelved
 
@@ -27,9 +27,9 @@ from leaveout_server.graph.rows import Shelf, Tensors, digest, shelved
 # an optimum to find, and with it answers that match real refits.
 _EXACT_BUDGET = 1e11
 _LINEAR_EXACT_BUDGET = 5e12
-_MOST_SURVEYED_PRODUCTS = 5e10
 _EXACT_BYTES = 2**30
 _LINEAR_EXACT_BYTES = 6 * 2**30
+_MOST_SURVEYED_PRODUCTS = 5e10
 
 
 @dataclass(frozen=True)
@@ -155,44 +155,54 @@ def _softened(objective: Objective, temperature: float) -> Objective:
 
 
 def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
-    found = take_survey(objective, slopes=settings.exact or objective.pass_products <= _MOST_SURVEYED_PRODUCTS)
-    guesses = guess_penalties(objective.network, found) if settings.l2 is None else [Guess(dict(settings.l2), True)]
-    damping, space = settings.damping, None
-    if settings.exact and damping is None:
+    survey = take_survey(objective, slopes=settings.exact or objective.pass_products <= _MOST_SURVEYED_PRODUCTS)
+    guesses = guess_penalties(objective.network, survey) if settings.l2 is None else [Guess(dict(settings.l2), True)]
+    space = functools.cache(lambda: gauss_newton_space(objective))
+    if settings.exact and settings.damping is None:
         for guess in guesses:
-            if centres := find_centres(objective, guess.l2):
-                start = replace(objective, network=objective.network.centred(centres))
-                surveyed, curvature = take_survey(start, slopes=True), gauss_newton_space(start)
-            else:
-                space = space or gauss_newton_space(objective)
-                start, surveyed, curvature = objective, found, space
-            start = _penalised(start, guess.l2)
-            objective.rows.pacer.pause("looking for the optimum")
-            if optimum := find_optimum(start, surveyed, curvature):
-                return Fit(start.at(optimum.theta), optimum.inverse, guess.l2, 0.0, optimum.distance)
-        del curvature
+            if fit := _at_optimum(objective, survey, space, guess.l2):
+                return fit
 
     l2 = next(guess.l2 for guess in guesses if guess.convincing)
-    objective = _penalised(objective, l2)
-    settled = defaults.is_settled(objective, found)
-    if damping is None and (temperature := defaults.default_temperature(objective, found)) != 1:
-        objective, space = _softened(objective, temperature), None
+    proximal = _penalised(objective, l2)
+    settled = defaults.is_settled(proximal, survey)
+    if settings.damping is None and (temperature := defaults.default_temperature(proximal, survey)) != 1:
+        proximal = _softened(proximal, temperature)
+        space = functools.cache(lambda: gauss_newton_space(proximal))
     if settings.exact:
-        space = space or gauss_newton_space(objective)
-        diagonal = space.diagonal()
-        if damping is None and diagonal.any() and defaults.needs_no_help(objective, found):
-            damping = defaults.TRACE * float(diagonal[diagonal > 0].min())
-        elif damping is None:
-            eigenvalues = defaults.spectrum(space.multiply, diagonal)
-            damping = defaults.default_damping(objective, found, eigenvalues, defaults.EXACT_SHARE)
-        if (inverse := space.inverse(objective.l2 + damping)) is None:
-            raise InvalidArgument(f"the curvature cannot be inverted with damping={damping:g}; raise it")
-        return Fit(objective, inverse, l2, damping, None, settled)
+        inverse, damping = _damped_exact(proximal, survey, space(), settings.damping)
+    else:
+        inverse, damping = _damped_kronecker(proximal, survey, shelf, settings.damping)
+    return Fit(proximal, inverse, l2, damping, None, settled)
 
-    bases, eigenvalues = eigendecompose(objective, shelf)
-    if damping is None:
-        damping = defaults.default_damping(objective, found, eigenvalues, defaults.KRONECKER_SHARE)
-    factored = KroneckerInverse.damped(objective.network.layout, bases, eigenvalues, objective.l2 + damping)
-    if settings.damping is None:
-        factored = calibrate(objective, factored, objective.l2 + damping)
-    return Fit(objective, factored, l2, damping, None, settled)
+
+def _at_optimum(
+    objective: Objective, survey: Survey, space: Callable[[], Space], l2: Mapping[str, float]
+) -> Fit | None:
+    if centres := find_centres(objective, l2):
+        objective = replace(objective, network=objective.network.centred(centres))
+        survey = take_survey(objective, slopes=True)
+    curvature, objective = gauss_newton_space(objective) if centres else space(), _penalised(objective, l2)
+    objective.rows.pacer.pause("looking for the optimum")
+    optimum = find_optimum(objective, survey, curvature)
+    return Fit(objective.at(optimum.theta), optimum.inverse, l2, 0.0, optimum.distance) if optimum else None
+
+
+def _damped_exact(objective: Objective, survey: Survey, space: Space, damping: float | None) -> tuple[Inverse, float]:
+    diagonal = space.diagonal()
+    if damping is None and diagonal.any() and defaults.needs_no_help(objective, survey):
+        damping = defaults.TRACE * float(diagonal[diagonal > 0].min())
+    elif damping is None:
+        eigenvalues = defaults.spectrum(space.multiply, diagonal)
+        damping = defaults.default_damping(objective, survey, eigenvalues, defaults.EXACT_SHARE)
+    if (inverse := space.inverse(objective.l2 + damping)) is None:
+        raise InvalidArgument(f"the curvature cannot be inverted with damping={damping:g}; raise it")
+    return inverse, damping
+
+
+def _damped_kronecker(objective: Objective, survey: Survey, shelf: Shelf, given: float | None) -> tuple[Inverse, float]:
+    bases, values = eigendecompose(objective, shelf)
+    damping = defaults.default_damping(objective, survey, values, defaults.KRONECKER_SHARE) if given is None else given
+    added = objective.l2 + damping
+    inverse = KroneckerInverse.damped(objective.network.layout, bases, values, added)
+    return calibrate(objective, inverse, added) if given is None else inverse, damping

@@ -62,7 +62,7 @@ class Catalog:
         self.store.commit(key, upload)
         with self._lock:
             self._refused.pop(key, None)
-        self._load(key, BUILD_PATIENCE_SECONDS)
+        self._load(key, BUILD_PATIENCE_SECONDS, uploaded=True)
         return info
 
     def resume_builds(self) -> None:
@@ -131,21 +131,21 @@ class Catalog:
             yield job.progress
         job.future.result()
 
-    def _load(self, key: Key, patience: float) -> Job[Served]:
+    def _load(self, key: Key, patience: float, uploaded: bool = False) -> Job[Served]:
         with self._lock:
             if key not in self._loading:
-                job = self._compute.submit(lambda: self._build(key), lambda: True, patience)
+                job = self._compute.submit(lambda: self._build(key, uploaded), lambda: True, patience)
                 self._loading[key] = job
             return self._loading[key]
 
-    def _build(self, key: Key) -> Served:
+    def _build(self, key: Key, uploaded: bool) -> Served:
         """Runs on the compute thread."""
         try:
             with self._lock:
                 entry, job = self._loaded.get(key), self._loading[key]
             job.wanted = lambda: self._still_wanted(key)
             first = self.store.ready_info(key) is None
-            return entry[0] if entry and not first else self._build_anew(key, first)
+            return entry[0] if entry and not first else self._build_anew(key, first and uploaded)
         finally:
             with self._lock:
                 del self._loading[key]
@@ -157,7 +157,7 @@ class Catalog:
             raise self.store.not_found(key)
         return True
 
-    def _build_anew(self, key: Key, first: bool) -> Served:
+    def _build_anew(self, key: Key, on_trial: bool) -> Served:
         contents = self._compute.wait(self._helpers.submit(self._contents, key))
         shelf = CacheShelf(self._cache, key, self.device.torch, self._helpers, self._metrics)
         try:
@@ -168,7 +168,7 @@ class Catalog:
             if served.info != self.store.ready_info(key):
                 self._compute.wait(self._helpers.submit(self.store.mark_ready, key, served.info))
         except Exception as error:
-            self._compute.wait(self._helpers.submit(self._clean_up, key, first, error))
+            self._compute.wait(self._helpers.submit(self._clean_up, key, on_trial, error))
             raise
         size = served.engine.bytes
         self._make_room(size)
@@ -177,12 +177,13 @@ class Catalog:
         log.info("%s %s:%s", "built" if shelf.computed else "loaded", key.name, key.version)
         return served
 
-    def _clean_up(self, key: Key, first: bool, error: Exception) -> None:
+    def _clean_up(self, key: Key, on_trial: bool, error: Exception) -> None:
         if not isinstance(error, NotFound | Unavailable):
             self._metrics.failed_builds.inc()
             log.warning("the build of %s:%s failed with %s", key.name, key.version, type(error).__name__)
-        # A version that has never answered and cannot be built is an upload that failed.
-        if first and isinstance(error, InvalidArgument | ResourceExhausted):
+        # A new version that cannot be built is an upload that failed. One taken up after a restart is kept,
+        # as the fault may be this server's smaller budget.
+        if on_trial and isinstance(error, InvalidArgument | ResourceExhausted):
             with self._lock:
                 self._refused[key] = copy.copy(error)  # without its traceback, which holds the model
                 while len(self._refused) > _REMEMBERED_REFUSALS:
