@@ -136,7 +136,7 @@ def test_a_bad_question(either_client, ask, message):
 
 def test_unknown_models_and_versions(either_client):
     either_client.register("known", logistic().fit(X, Y), (X, Y))
-    with pytest.raises(NotFound, match=r"no model 'unknown'.*'known'"):
+    with pytest.raises(NotFound, match="no model 'unknown'; register it, or use one of: '"):
         either_client.model("unknown")
     for version in ("0123456789abcdef", "../known"):
         with pytest.raises(NotFound, match="has no version"):
