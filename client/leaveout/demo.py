@@ -14,16 +14,17 @@ from leaveout.in_process import local
 from leaveout.tables import format_table
 
 _SHOWN = 8
+_SCALE, _DARKEST = 5, 16
 _DIGIT, _GAP, _CAPTION = 96, 16, 44
 
 
 def _fit(x: np.ndarray, y: np.ndarray) -> Any:
-    return LogisticRegression(C=10, solver="newton-cholesky", tol=1e-10).fit(x, y)
+    return LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(x, y)
 
 
 def run(picture: Path) -> None:
     images, labels = load_digits(return_X_y=True)
-    x, x_test, y, y_test = train_test_split(images / 16, labels, test_size=0.25, random_state=0)
+    x, x_test, y, y_test = train_test_split(images / _SCALE, labels, test_size=0.25, random_state=0)
     classifier = _fit(x, y)
     chances = classifier.predict_proba(x_test)
     wrong = np.flatnonzero(chances.argmax(1) != y_test)
@@ -81,7 +82,7 @@ def _draw(strips: Sequence[tuple[str, Sequence[tuple[np.ndarray, str]]]]) -> Ima
         pen.text((_GAP, top), title, 0, ImageFont.load_default(20))
         for place, (pixels, caption) in enumerate(digits):
             left = _GAP + place * (_DIGIT + _GAP)
-            digit = Image.fromarray((240 - 240 * pixels.reshape(8, 8)).astype(np.uint8))
+            digit = Image.fromarray((240 - 240 * _SCALE / _DARKEST * pixels.reshape(8, 8)).astype(np.uint8))
             canvas.paste(digit.resize((_DIGIT, _DIGIT), Image.Resampling.NEAREST), (left, top + 30))
             pen.text((left, top + 34 + _DIGIT), caption, 0, ImageFont.load_default(14))
     return canvas

@@ -34,17 +34,28 @@ def _check(estimator: Any, rows: Rows) -> None:
         raise InvalidArgument("training rows need targets; pass (inputs, targets)")
 
 
-def _logistic_l2(estimator: Any, count: int) -> dict[str, float]:
-    penalty = getattr(estimator, "penalty", "deprecated")
-    if penalty is None or np.isinf(estimator.C):
-        return {}
-    if penalty == "l1" or (penalty in ("elasticnet", "deprecated") and estimator.l1_ratio):
+def _setting(estimator: Any, name: str, default: Any) -> Any:
+    """Settings come and go between releases of scikit-learn, by way of the value "deprecated"."""
+    value = getattr(estimator, name, default)
+    return default if isinstance(value, str) and value == "deprecated" else value
+
+
+def _refuse_l1(estimator: Any) -> None:
+    penalty = _setting(estimator, "penalty", "elasticnet")
+    if penalty == "l1" or (penalty == "elasticnet" and _setting(estimator, "l1_ratio", 0)):
         raise InvalidArgument("an L1 penalty has no curvature at 0, so influence is undefined; refit with l1_ratio=0")
-    l2 = 1 / (estimator.C * count)
+
+
+def _logistic_l2(estimator: Any, count: int) -> dict[str, float]:
+    inverse = _setting(estimator, "C", None)
+    l2 = (estimator.alpha if inverse is None else 1 / inverse) / count
+    if not l2 or _setting(estimator, "penalty", "l2") is None:
+        return {}
+    _refuse_l1(estimator)
+    if estimator.solver != "liblinear":
+        return {"coef": l2}
     # liblinear fits the intercept as the weight of a constant column, and penalises it.
-    return {"coef": l2} | (
-        {"intercept": l2 / estimator.intercept_scaling**2} if estimator.solver == "liblinear" else {}
-    )
+    return {"coef": l2, "intercept": l2 / _setting(estimator, "intercept_scaling", 1) ** 2}
 
 
 def _classifier(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Exported:
@@ -74,6 +85,7 @@ def _regressor(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Export
     if len(alphas) > 1:
         raise InvalidArgument("one alpha for each target is not supported; register each target as its own model")
     if isinstance(estimator, PoissonRegressor):
+        _refuse_l1(estimator)
         loss, l2 = pb.LOSS_NAME_POISSON, alphas[0] * (1 if weights is None else weights.mean())
     else:
         loss, l2 = pb.LOSS_NAME_MSE, 2 * alphas[0] / (len(rows) * len(np.atleast_2d(estimator.coef_)))
