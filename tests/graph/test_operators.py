@@ -111,7 +111,7 @@ GROUPS = {
     | {"antialias": (lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True), PLANE)},
     "sequences": {
         "RNN": (with_layer(nn.RNN(4, 2, batch_first=True), lambda layer, x: layer(x)[1][0]), LINE),
-        "ReLU RNN": (with_layer(nn.RNN(4, 5, nonlinearity="relu"), lambda f, x: f(x.transpose(0, 1))[0][-1]), LINE),
+        "ReLU RNN": (with_layer(nn.RNN(4, 5, 1, "relu", False), lambda f, x: f(x.transpose(0, 1))[0].sum(0)), LINE),
         "RNNCell": (nn.RNNCell(4, 2), FLAT),
         "GRUCell": (with_layer(nn.GRUCell(4, 2), lambda cell, x: cell(x, cell(x))), FLAT),
         "LSTMCell": (with_layer(nn.LSTMCell(4, 2), lambda cell, x: cell(x, cell(x))[1]), FLAT),
