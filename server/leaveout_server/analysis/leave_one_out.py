@@ -49,7 +49,9 @@ class _Steps:
 def _row_bytes(engine: Engine) -> int:
     objective = engine.fit.objective
     terms = objective.rank + 1
-    return objective.row_bytes(terms, (4 * terms + 4) * len(objective.theta) + 3 * terms**2)
+    needed = objective.row_bytes(terms, (4 * terms + 4) * len(objective.theta) + 3 * terms**2)
+    # On a CPU, smaller batches reuse memory that is already in its cache.
+    return 4 * needed if objective.theta.is_cpu else needed
 
 
 def _typical_move(engine: Engine) -> Tensor:
