@@ -1,6 +1,7 @@
 """Bad input gets the fitting status and a message that names its cause. Nothing is left behind."""
 
 import hashlib
+import os
 import threading
 
 import grpc
@@ -29,7 +30,8 @@ def changed(array, place, value):
 
 
 def files_in(store):
-    return [path for path in store.rglob("*") if path.is_file() and path != store / "lock"]
+    # os.walk passes over a folder that the server removes meanwhile.
+    return [name for folder, _, names in os.walk(store) for name in names if (folder, name) != (str(store), "lock")]
 
 
 @pytest.fixture(scope="module")

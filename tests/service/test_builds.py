@@ -146,7 +146,8 @@ with leaveout.Client(server.address) as client:
     for rows, queries, steps in ((100, 1, 10), (10000, 1, 0), (100, 1000, 0), (100, 1, 5000)):
         model = client.register("m", net, (x[:rows], y[:rows]), loss="cross_entropy", curvature="ekfac", damping=1e-9)
         list(model.influence((x[:queries], y[:queries]), refine=steps))
-        print(int(re.findall(r"VmHWM:.\s*(\d+)", open("/proc/self/status").read())[0]) // 1024)
+        peak = 1024 * int(re.findall(r"VmHWM:.\s*(\d+)", open("/proc/self/status").read())[0])
+        print((peak - max(info.index_bytes for info in client.models())) >> 20)  # only the index may grow
 server.close()
 """
 
