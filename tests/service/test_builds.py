@@ -1,6 +1,7 @@
 """Builds run in the background, in bounded memory, and stop and resume."""
 
 import itertools
+import os
 import subprocess
 import sys
 import time
@@ -154,8 +155,11 @@ server.close()
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 def test_working_memory_does_not_grow_with_rows_queries_or_steps(tmp_path):
-    small, *larger = map(int, subprocess.check_output([sys.executable, "-c", MEASURE_MEMORY, tmp_path]).split())
-    assert max(larger) - small < 100  # MiB; holding every row's activations would take 600
+    # glibc would otherwise keep 30 to 120 MiB of freed blocks, depending on how the threads interleave.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
+    peaks = subprocess.check_output([sys.executable, "-c", MEASURE_MEMORY, tmp_path], env=environment)
+    small, *larger = map(int, peaks.split())
+    assert max(larger) - small < 60  # MiB; holding every row's activations would take 600
 
 
 def test_a_restart_with_too_little_memory_keeps_an_unfinished_version(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from torch import Tensor
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.graph.rows import BLOCK_ROWS, Shelf, Work, shelved
 
-_CHUNK_BYTES = 32 * 2**20
+_CHUNK_BYTES = 8 * 2**20  # a chunk is copied several times on its way to the shelf
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from redis.retry import Retry
 from leaveout.errors import InvalidArgument
 
 # Raise this whenever the meaning or layout of anything cached changes.
-FORMAT = 1
+FORMAT = 2
 _CHUNK_BYTES = 2 * 2**20
 _CHUNKS_AT_ONCE = 16
 _REST_SECONDS = 5.0
