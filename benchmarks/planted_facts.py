@@ -36,7 +36,7 @@ def main() -> None:
         report(f"Registration ({registered.info.index}, recall {registered.info.recall})", f"{seconds:.0f} s")
         seconds, tops = timed(lambda: list(registered.influence((inputs, labels), top_k=3, select="positive")))
     found = sum(row in top.rows for row, top in zip(taught_by, tops, strict=True))
-    figure = f"{found} of {FACTS}, in {seconds:.0f} s"
+    figure = f"{found} of {FACTS}, in {seconds:.0f} s, rescoring {np.median([top.rescored for top in tops]):.0f} rows"
     report("Facts whose passage is in the top 3", figure, "18", found >= 18)
 
 

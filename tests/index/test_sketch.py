@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from architectures import Custom
+from leaveout_server.graph import precision
 from leaveout_server.graph.terms import Lookup, Whole
 from leaveout_server.index import sketch
 from oracle import assert_close
@@ -93,3 +94,15 @@ def test_an_index_beyond_the_budget_is_scanned_in_chunks(tmp_path, cache, monkey
         cache.flushall()
         assert_close(answers(client.model("m")), expected, 1e-4)
         assert (metric(server, "leaveout_cache_lookups_total", tier="redis") == reads) == bool(host_bytes)
+
+
+def test_a_sketch_made_in_bfloat16_finds_the_same_rows_with_the_same_scores(tmp_path, monkeypatch):
+    module, (x, y), queries = reader()
+    monkeypatch.setattr(precision, "has_bfloat16", lambda _: True)
+    with serving(tmp_path, memory=2**26) as (_, client):
+        model = client.register("rough", module, (x[:400], y[:400]), loss="cross_entropy")
+        scores, tops = model.scores(queries), list(model.influence(queries))
+    assert (model.info.index, model.info.curvature) == ("sketch", "ekfac")  # exact would be cheap, but does not fit
+    best = np.argsort(-np.abs(scores), axis=1)[:, :10]
+    assert np.mean([np.isin(wanted, top.rows) for wanted, top in zip(best, tops, strict=True)]) >= 0.95
+    assert_close([top.scores for top in tops], [own[top.rows] for own, top in zip(scores, tops, strict=True)], 1e-4)

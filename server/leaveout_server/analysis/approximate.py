@@ -22,32 +22,35 @@ def _effects(engine: Engine, inverse: KroneckerInverse, batch: Batch, method: Me
     network, softened, loss = objective.network, objective.loss, objective.loss.plain
     trace = network.trace(batch)
     outputs, count = trace.outputs, trace.outputs[0].numel()
-    losses, slopes = loss.values(outputs, batch), loss.gradients(outputs, batch)
-    pulls = softened.gradients(outputs, batch)
+    losses, pulls = loss.values(outputs, batch), softened.gradients(outputs, batch)
     weighted = (pulls * by_row(batch.weights, pulls))[:, None]
 
-    # The first-order step's effect on the row's own outputs, and on its loss.
+    # The first-order step's effect on the row's own outputs.
     if count <= _FEW_OUTPUTS:
         axes = torch.eye(count, dtype=outputs.dtype, device=outputs.device).reshape(count, *outputs.shape[1:])
         gradients = trace.gradients(torch.cat([weighted, axes.expand(len(batch), *axes.shape)], 1))
         moves = inverse.products_with_first(inverse.rotate(gradients))[:, 1:].reshape(outputs.shape)
-        scores = _row_sums(slopes * moves)
     else:
-        step = inverse.solve_rows(trace.gradients(weighted), network.layout)[:, 0]
+        gradients = trace.gradients(weighted)
+        step = inverse.solve_rows(gradients, network.layout)[:, 0]
         moves = network.own_outputs_at(network.theta + step, batch) - outputs
-        scores = torch.linalg.vecdot(trace.gradients(slopes[:, None]).flat()[:, 0], step)
     resisted = _row_sums(moves * softened.curvature(outputs, batch)(moves))
     leverages = (resisted / _row_sums(pulls * moves)).nan_to_num(0, 0, 0).clamp_min(0)
 
     reasons: dict[str, Tensor] = {}
     methods = torch.full_like(batch.numbers, method.value, device=outputs.device)
     if method is Method.FIRST_ORDER:
+        slopes = loss.gradients(outputs, batch)
+        if count <= _FEW_OUTPUTS:
+            scores = _row_sums(slopes * moves)
+        else:
+            scores = torch.linalg.vecdot(trace.gradients(slopes[:, None]).flat()[:, 0], step)
         return row_effects(batch, losses, losses + scores, outputs + moves, leverages, methods, reasons)
     if method is Method.AUTO:
         after = outputs + moves / by_row(1 - leverages.clamp_max(_LEVERAGE_CAP), moves)
         methods.fill_(Method.CAPPED_NEWTON.value)
     else:
-        flat = trace.gradients(weighted).flat()[:, 0]
+        flat = (trace.gradients(weighted) if count <= _FEW_OUTPUTS else gradients).flat()[:, 0]
         if method is Method.NEWTON:
             step, reached = newton_by_products(engine.fit, flat, all_but(batch.numbers))
         else:

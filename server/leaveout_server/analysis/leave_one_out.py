@@ -25,7 +25,7 @@ class _Steps:
     def __init__(self, engine: Engine, batch: Batch) -> None:
         fit = engine.fit
         network, loss = fit.objective.network, fit.objective.loss
-        trace = network.trace(batch)
+        self.trace = trace = network.trace(batch)
         self.outputs = trace.outputs
         slopes = loss.gradients(self.outputs, batch)[:, None]
         roots = loss.roots(self.outputs, batch)
@@ -96,7 +96,7 @@ def _effects(engine: Engine, batch: Batch, method: Method) -> RowEffects:
     losses = loss.values(steps.outputs, batch)
     outputs = objective.network.own_outputs_at(objective.theta + step, batch)
     if first_order:
-        own = objective.network.trace(batch).gradients_of(lambda live: loss.values(live, batch))[1]
+        own = steps.trace.gradients_of(lambda live: loss.values(live, batch))[1]
         change = torch.linalg.vecdot(own.flat()[:, 0], step)
     else:
         change = loss.values(outputs, batch) - losses

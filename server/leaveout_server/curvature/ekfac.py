@@ -18,6 +18,7 @@ from leaveout_server.graph.terms import Basis, Gradients, total
 WIDEST_SIDE = 4200
 _MOST_EXACT_OUTPUTS = 32
 _EXACT_PRODUCTS = 2e11
+_PRODUCTS_FOR_AN_ELEMENT = 40  # forming a whole gradient is bound by memory, not by arithmetic
 _ENOUGH_SAMPLES = 4096
 _FACTOR_ROWS, _EIGENVALUE_ROWS = 512, 1024
 
@@ -31,12 +32,13 @@ def samples_per_row(objective: Objective) -> int | None:
     rows, rank = len(objective.rows), objective.rank
     samples = min(8, -(-_ENOUGH_SAMPLES // rows))
     size = objective.network.footprint(objective.rows.first)
-    cheap = (
-        all(size.single) and size.forward <= 2 * size.products
-    ) or rank * objective.pass_products <= _EXACT_PRODUCTS
+    layers = zip(objective.network.layout.layers, size.single, strict=True)
+    formed = sum(layer.size for layer, single in layers if not (single or layer.looked_up))
+    each = objective.pass_products + rows * formed * _PRODUCTS_FOR_AN_ELEMENT
+    cheap = (all(size.single) and size.forward <= 2 * size.products) or rank * each <= _EXACT_PRODUCTS
     if rank == 1 or (cheap and rank <= _MOST_EXACT_OUTPUTS):
         return None
-    return samples if samples * objective.pass_products <= _EXACT_PRODUCTS else 1
+    return samples if samples * each <= _EXACT_PRODUCTS else 1
 
 
 def _sides(objective: Objective) -> list[tuple[int, int]]:

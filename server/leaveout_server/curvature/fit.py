@@ -116,8 +116,11 @@ def exact_products(objective: Objective) -> int:
     return size**3 + (rows * size**2 if all(footprint.single) else roots * (size**2 + footprint.products))
 
 
-def exact_is_affordable(objective: Objective) -> bool:
+def exact_is_affordable(objective: Objective, budget: int) -> bool:
+    """`objective` is in float32, so it would take twice the memory."""
     cost = exact_products(objective)
+    if exact_bytes(objective) + 2 * (objective.network.bytes + objective.row_bytes()) > budget:
+        return False
     if objective.network.is_linear:
         return cost <= _LINEAR_EXACT_BUDGET and exact_bytes(objective) <= _LINEAR_EXACT_BYTES
     return cost <= _EXACT_BUDGET and exact_bytes(objective) <= _EXACT_BYTES

@@ -208,7 +208,7 @@ class Lookup(Term):
         return self.added_to(self.deltas.new_zeros(*self.deltas.shape[:3], self.entries, self.deltas.shape[4]))
 
     def added_to(self, whole: Tensor) -> Tensor:
-        return whole.scatter_add_(3, self.ids[:, None, None, :, None].expand_as(self.deltas), self.deltas)
+        return whole.scatter_add_(3, self.ids[:, None, None, :, None].expand_as(self.deltas), self.deltas.to(whole))
 
     def rotated(self, output_basis: Basis, input_basis: Basis) -> "Lookup":
         return Lookup(self.ids, _turn(self.deltas, input_basis), self.entries)

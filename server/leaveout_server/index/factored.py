@@ -67,7 +67,7 @@ class FactoredIndex(Index):
 
         self.tables = Tables(fit, space, self.kind, work, objective.dot_bytes(1, 8) + 2 * kept, kept)
         if self._kronecker and self.tables.complete:
-            self._sizes = self.tables.held[-1].clamp_min(1e-6 * self.tables.held[-1].max() + 1e-30)
+            self._sizes = self.tables.held[-1]
             layers = zip(self._kronecker.reciprocals, self._kronecker.eigenvalues, self._single, strict=True)
             self._low_ranks = [_low_rank(scale[0], values[0]) if one else None for scale, values, one in layers]
 

@@ -32,7 +32,7 @@ def shortlisted_top(
     `rescore` takes the positions of some queries and, for each, those of some candidates.
     """
     queries, pool = rough.shape
-    merits = select.merit(rough).nan_to_num(0, 0, 0)
+    merits, sizes = select.merit(rough).nan_to_num(0, 0, 0), sizes.clamp_min(1e-6 * sizes.max() + 1e-30)
     which = torch.arange(queries, device=rough.device)
     places = merits.topk(min(pool, count + max(caution.first, count // 2)), dim=1, sorted=False).indices
     scores, found = rescore(which, places), None

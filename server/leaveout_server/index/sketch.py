@@ -16,6 +16,7 @@ from leaveout_server.curvature.ekfac import KroneckerInverse
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.graph.network import as_gradients
+from leaveout_server.graph.precision import rough_products
 from leaveout_server.graph.rows import Batch, seeded_signs, shelved
 from leaveout_server.graph.terms import Gradients, Term, total
 from leaveout_server.index.base import Index, Select, Top, top_of
@@ -81,7 +82,8 @@ class SketchIndex(Index):
         def work(batch: Batch) -> tuple[Tensor, Tensor]:
             terms = objective.row_gradients(batch).terms
             rotated = (term.rotated(*sides) for term, sides in zip(terms, inverse.bases.sides, strict=True))
-            bits, lengths = self._sketch(rotated, len(batch), self._whitening)
+            with rough_products(objective.theta.device):
+                bits, lengths = self._sketch(rotated, len(batch), self._whitening)
             batch.refuse(~lengths.isfinite(), "the loss has no finite gradient there")
             return bits, lengths
 
@@ -89,7 +91,6 @@ class SketchIndex(Index):
         self.tables = Tables(fit, space, self.kind, work, working, self.row_bytes(objective))
         # Its square is the row's self-influence, times its w/n.
         self._lengths = self.tables.scan(lambda tables: tables[1], None, len(objective.rows))
-        self._lengths = self._lengths.clamp_min(1e-6 * self._lengths.max() + 1e-30)
         self.recall = float(shelved(space.shelf, f"recall:{fit.digest}", self._measure_recall)["recall"])
 
     @property
@@ -105,7 +106,7 @@ class SketchIndex(Index):
             buckets = (self._mixer @ buckets.view(count, -1, len(self._mixer)).mT).flatten(1)
         place_values = 2 ** torch.arange(8, dtype=torch.uint8, device=buckets.device)
         octets = ((buckets > 0).unflatten(1, (-1, 8)) * place_values).sum(2, dtype=torch.uint8)
-        return octets.view(torch.int64), total(squares).clamp_min(0).sqrt()
+        return octets.view(torch.int64), total(squares).to(scales[0]).clamp_min(0).sqrt()
 
     def _rough(self, queries: Gradients, candidates: Tensor | None) -> tuple[Tensor, Tensor]:
         """The sketch's scores, and each query's H⁻¹∇F."""

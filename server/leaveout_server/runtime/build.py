@@ -53,11 +53,12 @@ class Builder:
         def assembled(dtype: torch.dtype) -> Assembly:
             padding = contents.signature.padding(per_token_targets=spec.loss.name == pb.LOSS_NAME_CAUSAL_LM)
             source = BlockRows(contents.blocks, contents.row_weights, "training row", dtype, device.torch, padding)
-            rows = Rows(source, self.pacer, device.working_bytes)
+            rows = Rows(source, self.pacer, device.working_bytes())
             return assemble(spec, contents.finite_weights(), rows, dtype, device.torch)
 
         with stage("load").time():
-            (objective, measures), exact = with_curvature(spec, assembled)
+            (objective, measures), exact = with_curvature(spec, assembled, device.budget)
+            objective.rows.working_bytes = device.working_bytes(objective.network.bytes)
             objective.rows.largest_batch = largest_batch(objective.network, objective.loss, objective.rows)
         if reason := refusal(objective, exact, device):
             raise ResourceExhausted(reason)

@@ -198,7 +198,7 @@ class Catalog:
 
     def _make_room(self, needed: int) -> None:
         with self._lock:
-            while self._loaded and self._held_bytes() + needed + self.device.working_bytes > self.device.budget:
+            while self._loaded and self._held_bytes() + needed + self.device.working_bytes(needed) > self.device.budget:
                 self._loaded.popitem(last=False)
 
     def delete(self, name: str, version: str, all_versions: bool) -> list[Key]:

@@ -26,10 +26,9 @@ class Device:
     torch: torch.device
     budget: int  # for loaded models and the work on them
 
-    @property
-    def working_bytes(self) -> int:
-        """For one batch. On a CPU larger batches only fall out of its caches."""
-        return min(self.budget // 8, 2**32 if self.torch.type == "cuda" else 2**28)
+    def working_bytes(self, model_bytes: int = 0) -> int:
+        """For one batch. On a CPU a large one falls out of the caches, which pays only if the weights do too."""
+        return min(self.budget // 8, max(3 * model_bytes, 2**32 if self.torch.type == "cuda" else 2**28))
 
     @property
     def index_bytes(self) -> int:

@@ -87,10 +87,10 @@ def estimate(request: pb.EstimateModelRequest, device: Device) -> pb.EstimateMod
     check_settings(spec, {name: weight.shape for name, weight in weights.items()})
 
     def assembled(dtype: torch.dtype) -> Assembly:
-        rows = Rows(_HollowRows(request, dtype), compute_thread(), device.working_bytes)
+        rows = Rows(_HollowRows(request, dtype), compute_thread(), device.working_bytes())
         return assemble(spec, weights, rows, dtype, _META)
 
-    (objective, _), exact = with_curvature(spec, assembled)
+    (objective, _), exact = with_curvature(spec, assembled, device.budget)
     index = choose_index(objective, exact, device.index_bytes)
     products = exact_products(objective) if exact else ekfac.build_products(objective)
     return pb.EstimateModelResponse(
