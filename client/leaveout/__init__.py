@@ -14,6 +14,7 @@ from leaveout.errors import (
     InvalidArgument,
     NotAtOptimumWarning,
     NotFound,
+    Overloaded,
     PermissionDenied,
     ResourceExhausted,
     Unauthenticated,
@@ -21,33 +22,45 @@ from leaveout.errors import (
     UndefinedWarning,
     Unimplemented,
 )
+from leaveout.images import Images
 from leaveout.measures import Output, Parameter
 
 if TYPE_CHECKING:
+    from leaveout.aio import AsyncClient, AsyncModel
     from leaveout.client import Client
     from leaveout.in_process import local
     from leaveout.info import Estimate, InputInfo, ModelInfo
     from leaveout.model import Model
-    from leaveout.results import GroupEffect, Influence, LeaveOneOut
+    from leaveout.records import Records
+    from leaveout.report import Report
+    from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Suspects, Validation
 
 # These need gRPC and NumPy, which take most of the time to import.
 _ON_USE = {
+    "AsyncClient": "aio",
+    "AsyncModel": "aio",
     "Client": "client",
     "local": "in_process",
     "Estimate": "info",
     "InputInfo": "info",
     "ModelInfo": "info",
     "Model": "model",
+    "Records": "records",
+    "Report": "report",
+    "Flip": "results",
+    "Suspects": "results",
+    "Validation": "results",
     "GroupEffect": "results",
     "Influence": "results",
     "LeaveOneOut": "results",
 }
 
 __all__ = [
-    "Aborted", "Cancelled", "Client", "DataLoss", "DeadlineExceeded", "Error", "Estimate", "FailedPrecondition",
-    "GroupEffect", "Influence", "InputInfo", "Internal", "InvalidArgument", "LeaveOneOut", "Model", "ModelInfo",
-    "NotAtOptimumWarning", "NotFound", "Output", "Parameter", "PermissionDenied", "ResourceExhausted",
-    "Unauthenticated", "Unavailable", "UndefinedWarning", "Unimplemented", "local",
+    "Aborted", "AsyncClient", "AsyncModel", "Cancelled", "Client", "DataLoss", "DeadlineExceeded", "Error",
+    "Estimate", "FailedPrecondition", "Flip", "GroupEffect", "Images", "Influence", "InputInfo", "Internal",
+    "InvalidArgument", "LeaveOneOut", "Model", "ModelInfo", "NotAtOptimumWarning", "NotFound", "Output", "Overloaded",
+    "Parameter", "PermissionDenied", "Records", "Report", "ResourceExhausted", "Suspects", "Unauthenticated",
+    "Unavailable", "UndefinedWarning", "Unimplemented", "Validation", "local",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from leaveout.connection import Connection
+from leaveout.connection import Connection, credentials
 from leaveout.errors import InvalidArgument, ResourceExhausted
 from leaveout.info import Estimate, ModelInfo, enum_name
 from leaveout.model import Model
@@ -20,7 +20,11 @@ _UNCHECKED_BYTES = 32 * 2**20
 
 
 class Client:
-    """A connection to a leaveout server. `ca_cert` is a PEM file, and turns TLS on; `tls` uses the system's."""
+    """A connection to a leaveout server.
+
+    `ca_cert` is a PEM file, and turns TLS on; `tls` trusts the system's. `cert` and `key` are the client's own.
+    A call that finds the server gone or full is tried again for `retry_seconds`.
+    """
 
     def __init__(
         self,
@@ -29,9 +33,12 @@ class Client:
         token: str | None = None,
         ca_cert: str | os.PathLike[str] | None = None,
         tls: bool = False,
+        cert: str | os.PathLike[str] | None = None,
+        key: str | os.PathLike[str] | None = None,
+        retry_seconds: float = 30.0,
     ) -> None:
         self.address = address
-        self._connection = Connection(address, token, ca_cert, tls)
+        self._connection = Connection(address, token, credentials(tls, ca_cert, cert, key), retry_seconds)
 
     def register(
         self,
@@ -45,11 +52,15 @@ class Client:
         ids: Any = None,
         parameters: str | Iterable[str] | None = None,
         measures: Mapping[str, Callable[..., Any]] | None = None,
+        tokenizer: Any = None,
+        max_length: int | None = None,
+        images: Any = None,
+        classes: Iterable[Any] | None = None,
         curvature: str = "auto",
         damping: float | None = None,
         wait: bool = True,
     ) -> Model:
-        """Stores a torch module or a fitted estimator with its training rows `(inputs, targets)`, and builds it.
+        """Stores a torch module, a fitted estimator or a Pipeline with its training rows, and builds it.
 
         The same content again is the same version. Other content under the name is a new version.
         """
@@ -64,6 +75,10 @@ class Client:
             ids=ids,
             parameters=parameters,
             measures=measures,
+            tokenizer=tokenizer,
+            max_length=max_length,
+            images=images,
+            classes=classes,
             curvature=curvature,
             damping=damping,
         )
@@ -71,7 +86,8 @@ class Client:
             if registration.size > _UNCHECKED_BYTES and (refusal := self._estimate(registration).refusal):
                 raise ResourceExhausted(refusal)
         expects_optimum = registration.is_estimator and damping is None and curvature != "ekfac"
-        registered = Model(self, self._upload(name, registration.with_blobs()), expects_optimum)
+        registration.with_blobs()
+        registered = Model(self, self._connection.patiently(lambda: self._upload(name, registration)), expects_optimum)
         return registered.wait() if wait else registered
 
     def estimate(self, model: Any, train: Any, **options: Any) -> Estimate:
@@ -93,9 +109,12 @@ class Client:
 
     def _upload(self, name: str, registration: Registration) -> pb.ModelInfo:
         connection, blobs = self._connection, registration.blobs
-        missing = connection.call(connection.models.FindMissingBlobs, pb.FindMissingBlobsRequest(digests=blobs)).digests
-        header = pb.RegisterHeader(name=name, spec=registration.spec)
-        with progress_bar("uploading", sum(blobs[digest].size for digest in missing), unit="B", unit_scale=True) as bar:
+        missing = connection.call_once(
+            connection.models.FindMissingBlobs, pb.FindMissingBlobsRequest(digests=blobs)
+        ).digests
+        size = sum(blobs[digest].size for digest in missing)
+        header = pb.RegisterHeader(name=name, spec=registration.spec, upload_bytes=size)
+        with progress_bar("uploading", size, unit="B", unit_scale=True) as bar:
 
             def messages() -> Iterator[pb.RegisterModelRequest]:
                 yield pb.RegisterModelRequest(header=header)
@@ -106,7 +125,7 @@ class Client:
                         yield pb.RegisterModelRequest(chunk=pb.BlobChunk(digest=digest, data=piece))
                         bar.update(len(piece))
 
-            return connection.call(connection.models.RegisterModel, messages()).info
+            return next(connection.exchange(connection.models.RegisterModel, messages())).info
 
     def model(self, name: str, version: str | None = None) -> Model:
         """By default, the ready version that was registered last. The result stays on its version."""
@@ -115,13 +134,14 @@ class Client:
 
     def models(self) -> list[ModelInfo]:
         """Every version, by name and then oldest first."""
-        replies = self._connection.stream(self._connection.models.ListModels, pb.ListModelsRequest())
+        replies = self._connection.replies(self._connection.models.ListModels, pb.ListModelsRequest())
         return [ModelInfo.from_message(reply.info) for reply in replies]
 
     def delete(self, name: str, version: str | None = None, *, all_versions: bool = False) -> list[str]:
         """Deletes one version or all of them, and returns those deleted."""
         request = pb.DeleteModelRequest(name=name, version=version or "", all_versions=all_versions)
-        return list(self._connection.call(self._connection.models.DeleteModel, request).versions)
+        # Tried again, it could delete a version that was registered meanwhile.
+        return list(self._connection.call_once(self._connection.models.DeleteModel, request).versions)
 
     def close(self) -> None:
         self._connection.close()

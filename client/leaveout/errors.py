@@ -52,6 +52,10 @@ class ResourceExhausted(Error):
     code = "RESOURCE_EXHAUSTED"
 
 
+class Overloaded(ResourceExhausted):
+    """The queue is full, so the call was turned away before it began. Trying again is safe."""
+
+
 class DeadlineExceeded(Error):
     """The call's timeout passed."""
 

@@ -3,27 +3,16 @@
 import os
 import shutil
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from leaveout.client import Client
-from leaveout.errors import Unavailable
-
-
-@contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise Unavailable(
-            f'this needs {error.name}; install leaveout with its {extra} extra, as in pip install ".[{extra}]"'
-        ) from None
+from leaveout.extras import needs_extra
 
 
 class _LocalClient(Client):
     def __init__(self, address: str, running: ExitStack) -> None:
-        super().__init__(address)
+        super().__init__(address, retry_seconds=5)
         self._stop = weakref.finalize(self, running.close)
 
     def close(self) -> None:

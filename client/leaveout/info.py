@@ -47,6 +47,8 @@ class ModelInfo:
     index_bytes: int
     recall: float | None
     notes: tuple[str, ...]
+    takes: str | None  # the raw rows that it can prepare: "table", "text" or "image"
+    columns: tuple[str, ...]  # of a table
 
     @classmethod
     def from_message(cls, info: pb.ModelInfo) -> Self:
@@ -82,6 +84,8 @@ class ModelInfo:
             index_bytes=info.index_bytes,
             recall=info.recall if info.HasField("recall") else None,
             notes=tuple(info.notes),
+            takes=info.preparation.WhichOneof("kind"),
+            columns=tuple([column.name for column in info.preparation.table.columns] or info.inputs[0].columns),
         )
 
 

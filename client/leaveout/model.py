@@ -2,26 +2,28 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from leaveout import requests, tensors
-from leaveout.errors import NotAtOptimumWarning, UndefinedWarning
+from leaveout import answers, requests, scoring, tensors
+from leaveout.connection import Attempts
+from leaveout.errors import InvalidArgument, NotAtOptimumWarning, UndefinedWarning
 from leaveout.info import ModelInfo, enum_name
 from leaveout.measures import Measure
-from leaveout.progress import progress_bar
-from leaveout.results import GroupEffect, Influence, LeaveOneOut
+from leaveout.progress import shown
+from leaveout.records import Records
+from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Suspects, Validation
+from leaveout.rows import as_array
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1 import model_service_pb2 as models_pb
-from leaveout.v1.data_pb2 import ModelRef, Regime, Tensor
+from leaveout.v1.data_pb2 import ModelRef, RowSet
 
 if TYPE_CHECKING:
     from leaveout.client import Client
+    from leaveout.report import Report
 
-_METHOD_NAMES = np.array([enum_name(pb.Method, value) for value in pb.Method.values()])
 _NOT_AT_OPTIMUM = (
     "the estimator is not at the minimum of its objective on these rows, so answers describe small changes near "
     "its weights and not refits. Likely causes: other rows than it was fitted on, missing `weights`, no "
@@ -29,35 +31,13 @@ _NOT_AT_OPTIMUM = (
 )
 
 
-def _joined(parts: Iterable[Sequence[Any]], dtype: type) -> np.ndarray:
-    return np.fromiter(itertools.chain.from_iterable(parts), dtype)
-
-
-def _joined_tensors(messages: Sequence[Any], field: str) -> np.ndarray | None:
-    if not messages[0].HasField(field):
-        return None
-    return np.concatenate([tensors.decode(getattr(message, field)) for message in messages])
-
-
-def _origin(provenance: pb.Provenance) -> tuple[str, str, str]:
-    return provenance.version, enum_name(Regime, provenance.regime), provenance.measure
-
-
-def _scores(parts: Sequence[pb.QueryInfluence]) -> np.ndarray:
-    return np.frombuffer(bytearray().join(part.packed_scores for part in parts), np.float64)
-
-
-def _single(tensor: Tensor) -> Any:
-    return tensors.decode(tensor).tolist()[0]
-
-
 class Model:
-    """Rows and queries are `(inputs, targets)`. `timeout` is in seconds; the server stops work when it passes."""
+    """Queries are like the training rows. `timeout` is in seconds; the server stops work when it passes."""
 
     def __init__(self, client: "Client", info: models_pb.ModelInfo, expects_optimum: bool = False) -> None:
         self._client = client  # a local server lives as long as its client
-        self._connection = client._connection
-        self._ref = ModelRef(name=info.name, version=info.version)
+        self._connection, self._stub = client._connection, client._connection.influence
+        self._ref, self._form = ModelRef(name=info.name, version=info.version), requests.form_of(info)
         self._info, self._expects_optimum = ModelInfo.from_message(info), expects_optimum
 
     def __repr__(self) -> str:
@@ -72,20 +52,26 @@ class Model:
 
     def wait(self, timeout: float | None = None) -> Self:
         """Shows the build's progress until the version is ready, or raises the build's error."""
-        request = models_pb.WatchModelRequest(model=self._ref)
-        replies = self._connection.stream(self._connection.models.WatchModel, request, timeout)
-        for stage, updates in itertools.groupby(replies, lambda reply: reply.stage):
-            with ExitStack() as stack:
-                bar = None
-                for update in updates:
-                    if update.HasField("info"):
-                        self._info = ModelInfo.from_message(update.info)
-                    else:
-                        bar = bar if bar is not None else stack.enter_context(progress_bar(stage, update.total))
-                        bar.update(update.done - bar.n)
+        (last,) = self._connection.replies(
+            self._connection.models.WatchModel,
+            models_pb.WatchModelRequest(model=self._ref),
+            timeout,
+            lambda replies: shown(replies, lambda reply: None if reply.HasField("info") else reply),
+        )
+        self._info = ModelInfo.from_message(last.info)
         if self._expects_optimum and self._info.regime != "optimum":
             warnings.warn(_NOT_AT_OPTIMUM, NotAtOptimumWarning, stacklevel=3)
         return self
+
+    def rows(self, rows: Any = None, *, ids: Any = None, timeout: float | None = None) -> Records:
+        """Training rows as people have them, by number or by id."""
+        named = None if ids is None else tensors.encode(as_array([ids] if np.ndim(ids) == 0 else ids, "ids"))
+        request = models_pb.GetRowsRequest(
+            model=self._ref, rows=requests.row_set(rows, self._info), ids=named, packed=True
+        )
+        found = answers.records(self._connection.replies(self._connection.models.GetRows, request, timeout), self._info)
+        assert found is not None
+        return found
 
     def _score(
         self,
@@ -96,25 +82,18 @@ class Model:
         refine: int,
         timeout: float | None,
         **choice: Any,
-    ) -> Iterator[tuple[pb.Provenance, list[pb.QueryInfluence]]]:
-        """Yields each query's parts."""
-        request = pb.ScoreInfluenceRequest(
+    ) -> Iterator[scoring.Scored]:
+        return scoring.scored(
+            self._connection,
+            lambda: requests.pieces(queries, self._form),
+            timeout,
             model=self._ref,
-            queries=requests.examples(queries, self._info),
             measure=requests.measure(measure),
             aggregate=bool(aggregate),
             candidates=requests.row_set(rows, self._info),
             refine=requests.whole_number(refine, "refine"),
-            packed=True,
             **choice,
         )
-        parts = []
-        for reply in self._connection.stream(self._connection.influence.ScoreInfluence, request, timeout):
-            for part in reply.results:
-                parts.append(part)
-                if not part.continues:
-                    yield reply.provenance, parts
-                    parts = []
 
     def influence(
         self,
@@ -127,6 +106,7 @@ class Model:
         rows: Any = None,
         refine: int = 0,
         tokens: bool = False,
+        with_rows: bool = False,
         timeout: float | None = None,
     ) -> Iterator[Influence]:
         """Streams the training rows that most drove each query's measure, in query order."""
@@ -134,10 +114,10 @@ class Model:
             "top_k": requests.whole_number(top_k, "top_k"),
             "select": requests.choose(select, requests.SELECTS, "select"),
             "tokens": bool(tokens),
+            "with_rows": bool(with_rows),
         }
-        results = itertools.starmap(
-            _influence, self._score(queries, measure, aggregate, rows, refine, timeout, **choice)
-        )
+        found = self._score(queries, measure, aggregate, rows, refine, timeout, **choice)
+        results = (answers.influence(*each, self._info) for each in found)
         # Reading the first result now makes a bad request fail here, and not in a later loop.
         return itertools.chain([next(results)], results)
 
@@ -152,39 +132,53 @@ class Model:
         timeout: float | None = None,
     ) -> np.ndarray:
         """Every score, as [queries, rows]."""
-        lines, reasons = [], dict[str, int]()
-        for _, parts in self._score(queries, measure, aggregate, rows, refine, timeout, all_scores=True):
-            lines.append(_scores(parts))
-            if parts[0].undefined:
-                reasons.setdefault(parts[0].undefined, parts[0].query)
-        for reason, query in reasons.items():
-            warnings.warn(f"the scores of query {query} are NaN: {reason}", UndefinedWarning, stacklevel=2)
-        return np.stack(lines)
+        return scoring.as_array(self._score(queries, measure, aggregate, rows, refine, timeout, all_scores=True))
+
+    def score_new(
+        self,
+        candidates: Any,
+        queries: Any,
+        *,
+        measure: Measure = None,
+        aggregate: bool = False,
+        timeout: float | None = None,
+    ) -> np.ndarray:
+        """The change in each query's measure if a candidate is added to the training rows: [queries, candidates]."""
+        if candidates is None:
+            raise InvalidArgument("candidates are missing; pass rows that were not trained on, with their targets")
+        attempts, asked = Attempts(self._connection, timeout), list(requests.pieces(queries, self._form))
+        settings: dict[str, Any] = {
+            "model": self._ref,
+            "measure": requests.measure(measure),
+            "aggregate": bool(aggregate),
+        }
+
+        def block(new: requests.Piece, piece: requests.Piece) -> np.ndarray:
+            def ask(done: int) -> Iterator[pb.ScoreInfluenceResponse]:
+                request = pb.ScoreNewRowsRequest(
+                    queries=piece.message(done), candidates=new.message(), packed=True, **settings
+                )
+                return (
+                    reply.response
+                    for reply in self._connection.stream(self._stub.ScoreNewRows, request, attempts.timeout)
+                )
+
+            return scoring.as_array(scoring.resumed(ask, 1 if aggregate else len(piece), attempts))
+
+        pieces = requests.pieces(candidates, self._form, "candidate")
+        scores = np.hstack([np.vstack([block(new, piece) for piece in asked]) for new in pieces])
+        return np.average(scores, 0, [len(piece) for piece in asked], keepdims=True) if aggregate else scores
 
     def _leave_out(
-        self, rows: pb.RowSet | None, method: str, timeout: float | None, group: pb.Group | None = None
+        self, rows: RowSet | None, method: str, timeout: float | None, group: pb.Group | None = None
     ) -> list[pb.ApproxLeaveOneOutResponse]:
         chosen = requests.choose(method, requests.METHODS, "method")
         request = pb.ApproxLeaveOneOutRequest(model=self._ref, rows=rows, method=chosen, group=group, packed=True)
-        return list(self._connection.stream(self._connection.influence.ApproxLeaveOneOut, request, timeout))
+        return self._connection.replies(self._stub.ApproxLeaveOneOut, request, timeout)
 
     def leave_one_out(self, rows: Any = None, *, method: str = "auto", timeout: float | None = None) -> LeaveOneOut:
         """Each row's own loss and outputs, had it alone been left out."""
-        *replies, last = self._leave_out(requests.row_set(rows, self._info), method, timeout)
-        parts = [reply.rows for reply in replies]
-        numbers, ids = _joined((part.rows for part in parts), np.int64), _joined_tensors(parts, "ids")
-        return LeaveOneOut(
-            *_origin(last.provenance),
-            rows=numbers,
-            ids=numbers if ids is None else ids,
-            loss=_joined((part.loss for part in parts), float),
-            loo_loss=_joined((part.loo_loss for part in parts), float),
-            loo_output=_joined_tensors(parts, "loo_output"),
-            leverage=_joined((part.leverage for part in parts), float),
-            method=_METHOD_NAMES[_joined((part.method for part in parts), np.int64)],
-            mean_loo_loss=last.summary.mean_loo_loss,
-            undefined={row: reason for part in parts for row, reason in sorted(part.undefined.items())},
-        )
+        return answers.leave_one_out(self._leave_out(requests.row_set(rows, self._info), method, timeout))
 
     def without(
         self,
@@ -196,50 +190,93 @@ class Model:
         timeout: float | None = None,
     ) -> GroupEffect:
         """What would change if `rows` were left out together."""
-        removed = requests.row_set(rows, self._info)
-        group = pb.Group(queries=requests.examples(queries, self._info), measure=requests.measure(measure))
-        replies = self._leave_out(removed, method, timeout, group)
+        removed, attempts = requests.row_set(rows, self._info), Attempts(self._connection, timeout)
+        replies, undefined = [], dict[int, str]()
+        for piece in requests.pieces(queries, self._form):
+            group = pb.Group(queries=piece.message(), measure=requests.measure(measure))
+            for reply in self._leave_out(removed, method, attempts.timeout, group):
+                replies.append(reply)
+                undefined |= {piece.first + query: reason for query, reason in sorted(reply.group.undefined.items())}
         parts = [reply.group for reply in replies]
         return GroupEffect(
-            *_origin(replies[0].provenance),
+            *answers.origin(replies[0].provenance),
             rows=np.array(removed.rows if removed else [], dtype=np.int64),
-            before=_joined((part.before for part in parts), float),
-            change=_joined((part.change for part in parts), float),
-            target=_joined_tensors(parts, "targets"),
+            before=answers.joined((part.before for part in parts), float),
+            change=answers.joined((part.change for part in parts), float),
+            target=answers.joined_tensors(parts, "targets"),
             method=enum_name(pb.Method, parts[0].method),
-            undefined={query: reason for part in parts for query, reason in sorted(part.undefined.items())},
+            undefined=undefined,
             _fetch=lambda: self._parameter_change(removed, method, timeout),
         )
 
-    def _parameter_change(self, rows: pb.RowSet | None, method: str, timeout: float | None) -> dict[str, np.ndarray]:
+    def _parameter_change(self, rows: RowSet | None, method: str, timeout: float | None) -> dict[str, np.ndarray]:
         replies = self._leave_out(rows, method, timeout, pb.Group(parameter_change=True))
         pieces = (reply.parameter for reply in replies if reply.HasField("parameter"))
         changes = {}
         for name, group in itertools.groupby(pieces, lambda piece: piece.name):
             parts = list(group)
-            changes[name] = np.concatenate([tensors.decode(part.change) for part in parts]).reshape(
-                tuple(parts[0].shape)
-            )
+            flat = np.concatenate([tensors.decode(part.change) for part in parts])
+            changes[name] = flat.reshape(tuple(parts[0].shape))
             if parts[0].undefined:
                 warnings.warn(f"some changes of {name!r} are NaN: {parts[0].undefined}", UndefinedWarning, stacklevel=5)
         return changes
 
+    def _long_call(self, method: Any, request: Any, timeout: float | None) -> list[Any]:
+        def news(reply: Any) -> pb.Progress | None:
+            return reply.progress if reply.HasField("progress") else None
 
-def _influence(provenance: pb.Provenance, parts: Sequence[pb.QueryInfluence]) -> Influence:
-    first = parts[0]
-    rows, ids = _joined((part.rows for part in parts), np.int64), _joined_tensors(parts, "ids")
-    solved = first.HasField("solve")
-    return Influence(
-        *_origin(provenance),
-        rows=rows,
-        scores=_scores(parts),
-        ids=rows if ids is None else ids,
-        value=first.value,
-        target=_single(first.target) if first.HasField("target") else None,
-        residual=first.solve.residual if solved else None,
-        steps=first.solve.steps if solved else None,
-        converged=first.solve.converged if solved else None,
-        rescored=first.rescored,
-        token_scores=_joined_tensors(parts, "token_scores"),
-        undefined=first.undefined or None,
-    )
+        return self._connection.replies(method, request, timeout, lambda replies: shown(replies, news))
+
+    def suspects(self, top_k: int = 100, *, with_rows: bool = False, timeout: float | None = None) -> Suspects:
+        """Likely wrong labels, worst first; for a regression, outliers that move the fit."""
+        count = requests.whole_number(top_k, "top_k")
+        request = pb.FindSuspectsRequest(model=self._ref, top_k=count, with_rows=bool(with_rows), packed=True)
+        return answers.suspects(self._long_call(self._stub.FindSuspects, request, timeout), self._info)
+
+    def smallest_flip(
+        self,
+        query: Any,
+        *,
+        measure: Measure = "margin",
+        threshold: float = 0,
+        max_rows: int | None = None,
+        timeout: float | None = None,
+    ) -> Flip:
+        """A small set of rows whose removal takes one query's measure across the threshold."""
+        request = pb.FindSmallestFlipRequest(
+            model=self._ref,
+            queries=requests.joined(query, self._form),
+            measure=requests.measure(measure),
+            threshold=requests.number(threshold, "threshold"),
+            max_rows=requests.optional_number(max_rows, "max_rows"),
+        )
+        return answers.flip(self._long_call(self._stub.FindSmallestFlip, request, timeout))
+
+    def validate(
+        self,
+        queries: Any = None,
+        *,
+        measure: Measure = None,
+        groups: int | None = None,
+        group_size: int | None = None,
+        steps: int | None = None,
+        timeout: float | None = None,
+    ) -> Validation:
+        """How well this model's scores match real refits without random groups of rows."""
+        request = pb.ValidateRequest(
+            model=self._ref,
+            queries=requests.joined(queries, self._form),
+            measure=requests.measure(measure),
+            groups=requests.optional_number(groups, "groups"),
+            group_size=requests.optional_number(group_size, "group_size"),
+            steps=requests.optional_number(steps, "steps"),
+        )
+        return answers.validation(self._long_call(self._stub.Validate, request, timeout))
+
+    def report(
+        self, queries: Any = None, *, top_k: int = 5, measure: Measure = None, suspects: int = 20, validate: bool = True
+    ) -> "Report":
+        """One page with the rows that help and hurt each query, the suspects, and the validation."""
+        from leaveout.report import make_report
+
+        return make_report(self, queries, top_k, measure, suspects, validate)

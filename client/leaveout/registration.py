@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-import numbers
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,10 +9,12 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 
-from leaveout import tensors
+from leaveout import blobs, tensors, training_rows
 from leaveout.errors import InvalidArgument, listing
 from leaveout.export.exported import Exported, matching
-from leaveout.rows import Rows, as_array, read_rows
+from leaveout.extras import is_instance
+from leaveout.requests import number
+from leaveout.rows import Rows, as_array
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import Examples, Tensor
 
@@ -34,8 +34,8 @@ class Blob:
 
 
 class Registration:
-    def __init__(self, exported: Exported, ids: np.ndarray | None, is_estimator: bool) -> None:
-        self._exported, self._ids, self.is_estimator = exported, ids, is_estimator
+    def __init__(self, exported: Exported, ids: np.ndarray | None, tokenizer: bytes, is_estimator: bool) -> None:
+        self._exported, self._ids, self._tokenizer, self.is_estimator = exported, ids, tokenizer, is_estimator
         self.spec = exported.spec
         self.blobs: dict[str, Blob] = {}
 
@@ -74,18 +74,9 @@ class Registration:
             spec.row_weights = self.add(tensors.encode(exported.row_weights).SerializeToString)
         if self._ids is not None:
             spec.ids = self.add(tensors.encode(self._ids).SerializeToString)
+        if self._tokenizer:
+            spec.preparation.text.tokenizer = self.add(lambda: self._tokenizer)
         return self
-
-
-def _is_instance(model: Any, module: str, name: str) -> bool:
-    """A library that has not been imported cannot have made the model."""
-    return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
-
-
-def _number(value: Any, what: str) -> float:
-    if not isinstance(value, numbers.Real):
-        raise InvalidArgument(f"{what} must be a number, not {value!r}")
-    return float(value)
 
 
 def _per_row(value: Any, count: int, what: str) -> np.ndarray:
@@ -105,6 +96,10 @@ def prepare(
     ids: Any = None,
     parameters: str | Iterable[str] | None = None,
     measures: Mapping[str, Callable[..., Any]] | None = None,
+    tokenizer: Any = None,
+    max_length: int | None = None,
+    images: Any = None,
+    classes: Iterable[Any] | None = None,
     curvature: str = "auto",
     damping: float | None = None,
 ) -> Registration:
@@ -112,12 +107,21 @@ def prepare(
         raise InvalidArgument(f"{curvature!r} is not a curvature; use one of {listing(_CURVATURES)}")
     if measures and not isinstance(measures, Mapping):
         raise InvalidArgument("`measures` must map names to functions")
-    is_estimator = _is_instance(model, "sklearn.base", "BaseEstimator")
-    if not is_estimator and not _is_instance(model, "torch.nn", "Module"):
+    is_estimator = is_instance(model, "sklearn.base", "BaseEstimator")
+    if not is_estimator and not is_instance(model, "torch.nn", "Module"):
         raise InvalidArgument(
             f"the model must be a torch module or a scikit-learn estimator, not {type(model).__name__}"
         )
-    rows = read_rows(train, [str(name) for name in getattr(model, "feature_names_in_", ())])
+    if not is_estimator:
+        training = training_rows.for_module(model, train, loss, tokenizer, max_length, images, classes)
+    elif loss is not None or l2 is not None:
+        raise InvalidArgument("an estimator supplies its own loss and l2; leave them out")
+    elif any(option is not None for option in (tokenizer, max_length, images, classes)):
+        raise InvalidArgument("tokenizer, max_length, images and classes are for torch modules; leave them out")
+    else:
+        steps, model = _split(model)
+        training = training_rows.for_pipeline(steps, train) if steps else training_rows.for_estimator(model, train)
+    rows = training.rows
     if weights is not None:
         weights = _per_row(weights, len(rows), "weights")
         if weights.dtype.kind == "O":
@@ -129,8 +133,6 @@ def prepare(
     if is_estimator:
         from leaveout.export.estimator import export_estimator
 
-        if loss is not None or l2 is not None:
-            raise InvalidArgument("an estimator supplies its own loss and l2; leave them out")
         exported = export_estimator(model, rows, weights, parameters, measures or {})
     else:
         from leaveout.export.module import export_module
@@ -140,22 +142,41 @@ def prepare(
     spec = exported.spec
     spec.target_columns.extend(rows.target_columns)
     spec.curvature = _CURVATURES[curvature]
+    if training.preparation.WhichOneof("kind"):
+        spec.preparation.CopyFrom(training.preparation)
+    if training.classes is not None:
+        spec.classes.CopyFrom(tensors.encode(training.classes, packed=False))
     if damping is not None:
-        spec.damping = _number(damping, "damping")
+        spec.damping = number(damping, "damping")
     if l2 is not None:
         spec.penalty.SetInParent()
         for glob, value in l2.items() if isinstance(l2, Mapping) else [("*", l2)]:
-            spec.penalty.l2.update(dict.fromkeys(matching(glob, exported.aliases, "l2"), _number(value, "l2")))
+            spec.penalty.l2.update(dict.fromkeys(matching(glob, exported.aliases, "l2"), number(value, "l2")))
     exported.rows = _with_numeric_targets(exported.rows)
-    return Registration(exported, ids, is_estimator)
+    return Registration(exported, ids, training.tokenizer, is_estimator)
+
+
+def _split(estimator: Any) -> tuple[Any, Any]:
+    """A Pipeline's steps before its last, or None if it has none; and that last."""
+    steps = []
+    while is_instance(estimator, "sklearn.pipeline", "Pipeline"):
+        steps += [step for _, step in estimator.steps[:-1] if step not in (None, "passthrough")]
+        estimator = estimator.steps[-1][1]
+    if not steps:
+        return None, estimator
+    from sklearn.pipeline import make_pipeline
+
+    return make_pipeline(*steps), estimator
 
 
 def _with_numeric_targets(rows: Rows) -> Rows:
-    if rows.targets is None or rows.targets.dtype.kind == "f":
+    if rows.targets is None or rows.targets.dtype.kind == "f" or rows.targets.dtype == np.int64:
         return rows
     if rows.targets.dtype.kind == "O":
-        raise InvalidArgument(f"the targets must be numbers, such as class numbers, not {rows.targets.flat[0]!r}")
-    return replace(rows, targets=rows.targets.astype(np.int64, copy=False))
+        raise InvalidArgument(
+            f"the targets must be numbers, not {rows.targets[:1].flat[0]!r:.80}; for labels, list them as `classes`"
+        )
+    return replace(rows, targets=rows.targets[:].astype(np.int64))
 
 
 def _save(named: Mapping[str, Any]) -> bytes:
@@ -183,6 +204,4 @@ def _weight_blobs(exported: Exported) -> Iterator[Callable[[], bytes]]:
 def _row_blobs(rows: Rows) -> Iterator[Callable[[], bytes]]:
     size = 2 ** max(0, (_ROW_BLOB_BYTES // max(1, rows.row_bytes)).bit_length() - 1)
     for start in range(0, len(rows), size):
-        block = rows[start : start + size]
-        named = {f"inputs/{name}": array for name, array in block.inputs.items()}
-        yield functools.partial(_save, named if block.targets is None else {**named, "targets": block.targets})
+        yield lambda which=slice(start, start + size): _save(blobs.pack(rows, which))  # type: ignore[misc]

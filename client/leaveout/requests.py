@@ -1,19 +1,30 @@
 """Turns a call's arguments into the parts of a request."""
 
+import itertools
 import operator
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from leaveout import tensors
-from leaveout.errors import InvalidArgument, listing
+from leaveout.columns import objects
+from leaveout.errors import InvalidArgument, first_line, listing
+from leaveout.forms import Form, stream
 from leaveout.info import ModelInfo
-from leaveout.limits import LARGEST_REQUEST_BYTES
+from leaveout.limits import MOST_QUERIES
 from leaveout.measures import Measure, Output, Parameter
-from leaveout.rows import ONLY_INPUT, as_array, read_rows
+from leaveout.preparation.base import Place
+from leaveout.rows import IMAGE, ONLY_INPUT, Rows, as_array
 from leaveout.v1 import influence_service_pb2 as pb
-from leaveout.v1.data_pb2 import Examples
+from leaveout.v1 import model_service_pb2 as pb_models
+from leaveout.v1.data_pb2 import Examples, RowSet
 
+_PIECE_BYTES = 32 * 2**20
 T = TypeVar("T")
 
 SELECTS = {"magnitude": pb.SELECT_MAGNITUDE, "positive": pb.SELECT_POSITIVE, "negative": pb.SELECT_NEGATIVE}
@@ -38,6 +49,16 @@ def whole_number(value: Any, what: str) -> int:
         raise InvalidArgument(f"{what} must be a whole number, not {value!r}") from None
 
 
+def number(value: Any, what: str) -> float:
+    if not isinstance(value, Real):
+        raise InvalidArgument(f"{what} must be a number, not {value!r}")
+    return float(value)
+
+
+def optional_number(value: Any, what: str) -> int | None:
+    return None if value is None else whole_number(value, what)
+
+
 def measure(choice: Measure) -> pb.Measure | None:
     match choice:
         case None:
@@ -53,22 +74,75 @@ def measure(choice: Measure) -> pb.Measure | None:
     )
 
 
-def examples(queries: Any, info: ModelInfo) -> Examples | None:
-    if queries is None:
-        return None
-    rows = read_rows(queries, info.inputs[0].columns, info.target_columns)
-    if len(rows) * rows.row_bytes > LARGEST_REQUEST_BYTES - 2**20:
-        raise InvalidArgument(f"the queries take over {LARGEST_REQUEST_BYTES >> 20} MiB; ask about fewer at a time")
-    inputs = rows.inputs
-    if not rows.by_keyword and len(info.inputs) == 1:
-        inputs = {info.inputs[0].name: inputs[ONLY_INPUT]}
-    return Examples(
-        inputs={name: tensors.encode(array) for name, array in inputs.items()},
-        targets=None if rows.targets is None else tensors.encode(rows.targets),
+def form_of(info: pb_models.ModelInfo) -> Form:
+    table = [column.name for column in info.preparation.table.columns]
+    return Form(
+        info.preparation,
+        [spec.name for spec in info.inputs],
+        table or list(info.inputs[0].columns),
+        list(info.target_columns),
+        info.loss in ("causal_lm", "seq2seq_lm"),
     )
 
 
-def row_set(rows: Any, info: ModelInfo) -> pb.RowSet | None:
+@dataclass(frozen=True)
+class Piece:
+    """As many queries as fit one request. Without rows, it stands for a question that needs none."""
+
+    rows: Rows | None
+    form: Form
+    first: int = 0
+
+    def __len__(self) -> int:
+        return 1 if self.rows is None else len(self.rows)
+
+    def message(self, skip: int = 0) -> Examples | None:
+        if self.rows is None:
+            return None
+        rows, names = self.rows[skip:] if skip else self.rows, self.form.keywords or ()
+        inputs: Mapping[str, Any] = rows.inputs
+        if inputs and not rows.by_keyword and len(names) == 1:
+            inputs = dict.fromkeys(names, inputs[ONLY_INPUT])
+        return Examples(
+            inputs={name: tensors.encode(array) for name, array in inputs.items()},
+            raw={name: tensors.encode(column[:]) for name, column in rows.raw.items()},
+            targets=None if rows.targets is None else tensors.encode(rows.targets[:]),
+            first=self.first + skip,
+        )
+
+
+def pieces(queries: Any, form: Form, noun: str = "query") -> Iterator[Piece]:
+    if queries is None:
+        yield Piece(None, form)
+        return
+    for rows, place, _ in form.read(stream(queries, form.kind), noun):
+        if form.kind == "image" and rows.raw and rows.raw[IMAGE].dtype.kind == "O":
+            rows = replace(rows, raw={IMAGE: objects(_file(x, at, place) for at, x in enumerate(rows.raw[IMAGE][:]))})
+        size = min(MOST_QUERIES, max(1, _PIECE_BYTES // max(1, rows.row_bytes))) if len(rows) > 1 else 1
+        for start in range(0, len(rows), size):
+            yield Piece(rows if size >= len(rows) else rows[start : start + size], form, place.first + start)
+
+
+def joined(queries: Any, form: Form) -> Examples | None:
+    """For a call that takes all its queries in one request."""
+    first, *rest = itertools.islice(pieces(queries, form), 2)
+    if rest:
+        raise InvalidArgument(f"this call takes only a few queries; pass at most {len(first)}")
+    return first.message()
+
+
+def _file(picture: Any, row: int, place: Place) -> bytes:
+    if isinstance(picture, bytes):
+        return picture
+    from leaveout.preparation.images import png
+
+    try:
+        return Path(picture).read_bytes() if isinstance(picture, os.PathLike) else png(picture)
+    except (OSError, ValueError) as error:
+        raise place.error(row, f"has a broken image: {first_line(error)}") from None
+
+
+def row_set(rows: Any, info: ModelInfo) -> RowSet | None:
     """Takes row numbers, or a mask with one flag for each training row."""
     if rows is None:
         return None
@@ -79,4 +153,4 @@ def row_set(rows: Any, info: ModelInfo) -> pb.RowSet | None:
         numbers = np.flatnonzero(numbers)
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
         raise InvalidArgument(f"rows must be a list of row numbers, or a mask of {info.rows} flags")
-    return pb.RowSet(rows=numbers.tolist())
+    return RowSet(rows=numbers.tolist())

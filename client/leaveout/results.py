@@ -3,29 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from leaveout.tables import cell, format_table
-
-if TYPE_CHECKING:
-    import pandas
+from leaveout import pages
+from leaveout.records import Records
+from leaveout.tables import Tabular, cell
 
 _GOOD_DIRECTION = {"loss": -1, "margin": 1}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class _Result:
+class _Result(Tabular):
     version: str
     regime: str
     measure: str
 
-    def _title(self) -> str:
-        raise NotImplementedError
-
-    def _columns(self) -> dict[str, Any]:
-        raise NotImplementedError
+    def _origin(self) -> str:
+        return f" [{self.regime}, version {self.version}]"
 
     def _effects(self, changes: np.ndarray) -> dict[str, np.ndarray]:
         """Rows help if the measure is worse without them."""
@@ -33,14 +29,6 @@ class _Result:
             return {}
         gain = changes * _GOOD_DIRECTION[self.measure]
         return {"effect": np.select([gain < 0, gain > 0], ["helps", "hurts"], "")}
-
-    def to_pandas(self) -> "pandas.DataFrame":
-        import pandas
-
-        return pandas.DataFrame(self._columns())
-
-    def __repr__(self) -> str:
-        return format_table(f"{self._title()} [{self.regime}, version {self.version}]", self._columns())
 
 
 def _row_columns(rows: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
@@ -66,6 +54,7 @@ class Influence(_Result):
     rescored: int
     token_scores: np.ndarray | None  # [rows, tokens], if asked for
     undefined: str | None  # why the scores are NaN
+    data: Records | None  # the rows themselves, if asked for
 
     @property
     def token_remainder(self) -> np.ndarray | None:
@@ -79,7 +68,8 @@ class Influence(_Result):
         return f"{self.measure}{target} is {cell(self.value)}; scores are {scores}{solve}"
 
     def _columns(self) -> dict[str, Any]:
-        return {**_row_columns(self.rows, self.ids), "score": self.scores, **self._effects(self.scores)}
+        own = {**_row_columns(self.rows, self.ids), "score": self.scores, **self._effects(self.scores)}
+        return own if self.data is None else self.data.beside(own)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -141,3 +131,102 @@ class GroupEffect(_Result):
             **self._effects(self.change),
             **_reason_column(self.undefined, queries),
         }
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Suspects(_Result):
+    """Likely wrong labels, worst first."""
+
+    rows: np.ndarray
+    ids: np.ndarray
+    scores: np.ndarray
+    targets: np.ndarray | None
+    suggested: np.ndarray | None
+    data: Records | None
+
+    def _title(self) -> str:
+        if self.measure == "doubt":
+            return "likely wrong labels; the score is how much the other rows doubt each, from 0 to 1"
+        return "outliers that move the fit; the score is the rise in a row's own loss if it is left out"
+
+    def _columns(self) -> dict[str, Any]:
+        labels = {"target": self.targets, "suggested": self.suggested}
+        own = {**_row_columns(self.rows, self.ids), "score": self.scores}
+        own |= {name: values for name, values in labels.items() if values is not None and values.ndim == 1}
+        return own if self.data is None else self.data.beside(own)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Flip(_Result):
+    """A small set of rows whose removal takes the measure across a threshold; or else the closest attempt."""
+
+    rows: np.ndarray
+    ids: np.ndarray
+    before: float
+    after: float
+    flipped: bool
+    method: str  # anything but "refit" makes `after` an estimate
+    target: Any
+    reason: str | None  # why no set was found
+
+    def _title(self) -> str:
+        target = "" if self.target is None else f" for target {cell(self.target)}"
+        sure = "confirmed by a refit" if self.method == "refit" else f"estimated by {self.method}"
+        change = (
+            f"without {len(self.rows)} rows, {self.measure}{target} goes from {cell(self.before)} to {cell(self.after)}"
+        )
+        return f"{'flipped' if self.flipped else f'not flipped, as {self.reason}'}: {change} ({sure})"
+
+    def _columns(self) -> dict[str, Any]:
+        return _row_columns(self.rows, self.ids)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Validation(_Result):
+    """Scores against real refits without `groups` of rows. `predicted` and `actual` are [groups, queries]."""
+
+    groups: list[np.ndarray]
+    predicted: np.ndarray
+    actual: np.ndarray
+    method: str
+    correlation: float
+    slope: float
+    error: float
+    mark: str
+    explanation: str
+
+    def _title(self) -> str:
+        return f"{self.mark}: {self.explanation}"
+
+    def _columns(self) -> dict[str, Any]:
+        group, query = np.indices(self.actual.shape).reshape(2, -1)
+        return {"group": group, "query": query, "predicted": self.predicted.ravel(), "actual": self.actual.ravel()}
+
+    def _figures(self) -> str:
+        return (
+            f"correlation {self.correlation:.2f}, slope {self.slope:.2f}, error {self.error:.0%}, in the "
+            f"{self.measure} of {self.actual.shape[1]} queries without {len(self.groups)} groups of "
+            f"{len(self.groups[0])} rows, by {self.method}"
+        )
+
+    def as_text(self, most_lines: int = 0) -> str:
+        return f"{self._title()}\n{self._figures()}{self._origin()}"
+
+    def _html(self) -> str:
+        plot = pages.scatter(self.predicted.ravel(), self.actual.ravel(), "predicted change", "actual change")
+        return pages.paragraph(self._title(), self.mark) + pages.paragraph(self._figures(), "note") + plot
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class NewRows(Tabular):
+    """One line of `score_new` with the candidates' ids, lowest score first."""
+
+    candidates: np.ndarray
+    ids: np.ndarray
+    scores: np.ndarray
+
+    def _title(self) -> str:
+        return "the change in the queries' mean measure if a candidate is added; for the loss, negative is better"
+
+    def _columns(self) -> dict[str, Any]:
+        return {"candidate": self.candidates, "id": self.ids, "score": self.scores}

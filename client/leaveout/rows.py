@@ -1,36 +1,42 @@
 """Rows as users hold them, turned into named arrays."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from leaveout.errors import InvalidArgument, first_line, listing
+from leaveout.columns import Column, Sparse, part_of, row_bytes
+from leaveout.errors import InvalidArgument, first_line
+from leaveout.frames import by_name
 
 ONLY_INPUT = "input"
-LABELS, MASK, IGNORED = "labels", "attention_mask", -100
+IDS, MASK, TYPES, LABELS, IGNORED = "input_ids", "attention_mask", "token_type_ids", "labels", -100
+TEXT, COMPLETION, CHAT, IMAGE = "text", "completion", "chat", "image"
 
 
 @dataclass(frozen=True)
 class Rows:
-    inputs: dict[str, np.ndarray]
-    targets: np.ndarray | None
+    """`raw` is the rows as people have them. Until they are prepared, there are no `inputs`."""
+
+    inputs: Mapping[str, Column]
+    targets: Column | None
     by_keyword: bool = False
     columns: Sequence[str] = ()
     index: np.ndarray | None = None
     target_columns: Sequence[str] = ()
+    raw: Mapping[str, Column] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(next(iter(self.inputs.values())))
+        return len(next(iter((self.inputs or self.raw).values()), ()))
 
-    def __getitem__(self, which: slice | Sequence[int]) -> "Rows":
-        inputs = {name: array[which] for name, array in self.inputs.items()}
-        return replace(self, inputs=inputs, targets=None if self.targets is None else self.targets[which])
+    def __getitem__(self, which: slice) -> "Rows":
+        inputs, raw = ({name: part_of(x, which) for name, x in named.items()} for named in (self.inputs, self.raw))
+        return replace(self, inputs=inputs, raw=raw, targets=None if self.targets is None else self.targets[which])
 
     @property
     def row_bytes(self) -> int:
-        return sum(array[:1].nbytes for array in [*self.inputs.values(), self.targets] if array is not None)
+        return sum(row_bytes(x) for x in [*self.inputs.values(), *self.raw.values(), self.targets] if x is not None)
 
 
 def as_array(value: Any, what: str) -> np.ndarray:
@@ -39,7 +45,7 @@ def as_array(value: Any, what: str) -> np.ndarray:
         value = value.detach().cpu()
         value = value.float() if str(value.dtype) == "torch.bfloat16" else value
     if hasattr(value, "toarray"):
-        raise InvalidArgument(f"{what} is a sparse matrix; pass its .toarray()")
+        value = value.toarray()
     try:
         array = np.asarray(value)
         if array.dtype.kind == "O" and not any(isinstance(item, str) for item in array.flat):
@@ -59,79 +65,69 @@ def as_array(value: Any, what: str) -> np.ndarray:
     return array.astype(object if array.dtype.kind in "OU" else str).astype(object)
 
 
-def _numbers(value: Any, what: str) -> np.ndarray:
+def _numbers(value: Any, what: str, first: int) -> np.ndarray:
     array = as_array(value, what)
     if array.dtype.kind == "O":
-        place = next(at for at, item in np.ndenumerate(array) if not isinstance(item, int | float | np.number))
-        raise InvalidArgument(f"{what} must hold numbers, but row {place[0]} has {array[place]!r}; encode it first")
+        at, item = next(pair for pair in np.ndenumerate(array) if not isinstance(pair[1], int | float | np.number))
+        raise InvalidArgument(
+            f"{what} must hold numbers, but row {first + at[0]} has {item!r:.80}; encode it first, "
+            "or register the model with its Pipeline, `tokenizer` or `images`"
+        )
     return array
 
 
-def _frame(frame: Any, wanted: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    names = [str(name) for name in frame.columns]
-    if len(set(names)) < len(names):
-        raise InvalidArgument(f"the columns {listing({n for n in names if names.count(n) > 1})} appear twice")
-    if missing := [name for name in wanted if name not in names]:
-        raise InvalidArgument(f"the frame lacks the columns {listing(missing)}; add them")
-    by_name, order = dict(zip(names, frame.columns, strict=True)), list(wanted or names)
-    return np.column_stack([_numbers(frame[by_name[name]], f"the column {name!r}") for name in order]), order
+def _frame(frame: Any, wanted: Sequence[str], first: int = 0) -> tuple[np.ndarray, list[str]]:
+    named = by_name(frame, wanted)
+    return np.column_stack([_numbers(x, f"the column {name!r}", first) for name, x in named.items()]), list(named)
 
 
 def _is_ragged(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(np.ndim(x) == 1 for x in value) and len(set(map(len, value))) > 1
+    listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind == "O")
+    return listed and all(np.ndim(x) == 1 for x in value) and len(set(map(len, value))) > 1
 
 
-def _padded(value: Any, filler: int) -> Any:
+def padded(rows: Sequence[Any], filler: int, width: int = 0) -> np.ndarray:
     """Token lists of different lengths, padded on the right."""
-    if not _is_ragged(value):
-        return value
-    rows = [as_array(row, "a row") for row in value]
-    padded = np.full(
-        (len(rows), max(map(len, rows))), filler, np.result_type(np.int64, *{x.dtype for x in rows if len(x)})
-    )
-    for line, row in zip(padded, rows, strict=True):
+    arrays = [as_array(row, "a row") for row in rows]
+    dtype = np.result_type(np.int64, *{x.dtype for x in arrays if len(x)})
+    table = np.full((len(arrays), max(width, *map(len, arrays))), filler, dtype)
+    for line, row in zip(table, arrays, strict=True):
         line[: len(row)] = row
-    return padded
+    return table
 
 
-def read_rows(data: Any, columns: Sequence[str] = (), target_columns: Sequence[str] = ()) -> Rows:
-    """Takes `(inputs, targets)` or bare inputs. Frames' columns are put in the given orders."""
-    is_pair = isinstance(data, tuple) or (isinstance(data, list) and len(data) == 2 and _is_input(data[0]))
-    if is_pair and len(data) != 2:
-        raise InvalidArgument(
-            f"rows must be a pair (inputs, targets), not {len(data)} things; use a dict for several inputs"
-        )
-    inputs, targets = data if is_pair else (data, None)
+def numeric_rows(inputs: Any, targets: Any, columns: Sequence[str], first: int) -> tuple[Rows, Any]:
+    """The rows without their targets, and those. A frame's columns are put in the given order."""
     if isinstance(inputs, Mapping):
         inputs = dict(inputs)
-        labels = inputs.pop(LABELS, None)
-        targets = _padded(labels if targets is None else targets, IGNORED)
-        if MASK not in inputs and _is_ragged(inputs.get("input_ids")):
-            inputs[MASK] = [np.ones(len(row), np.int64) for row in inputs["input_ids"]]
-        inputs = {name: _padded(x, 0) for name, x in inputs.items()}
-        rows = Rows({name: _numbers(x, f"the input {name!r}") for name, x in inputs.items()}, None, by_keyword=True)
-    elif hasattr(inputs, "columns"):
-        table, order = _frame(inputs, columns)
-        index = np.asarray(inputs.index) if hasattr(inputs, "index") else np.arange(len(table))
-        index = np.array([str(key) for key in index]) if index.dtype.kind == "O" else index
-        numbered = index.dtype.kind == "i" and (index == np.arange(len(table))).all()
-        rows = Rows({ONLY_INPUT: table}, None, columns=order, index=None if numbered else index)
-    else:
-        rows = Rows({ONLY_INPUT: _numbers(inputs, "the input")}, None, columns=columns)
+        if MASK not in inputs and _is_ragged(inputs.get(IDS)):
+            inputs[MASK] = [np.ones(len(row), np.int64) for row in inputs[IDS]]
+        named = {
+            name: _input(padded(x, 0) if _is_ragged(x) else x, f"the input {name!r}", first)
+            for name, x in inputs.items()
+        }
+        return Rows(named, None, by_keyword=True), padded(targets, IGNORED) if _is_ragged(targets) else targets
+    if hasattr(inputs, "columns"):
+        table, order = _frame(inputs, columns, first)
+        return Rows({ONLY_INPUT: table}, None, columns=order), targets
+    return Rows({ONLY_INPUT: _input(inputs, "the input", first)}, None, columns=columns), targets
+
+
+def _input(value: Any, what: str, first: int) -> Column:
+    return Sparse.from_scipy(value) if hasattr(value, "tocsr") and value.ndim == 2 else _numbers(value, what, first)
+
+
+def with_targets(rows: Rows, targets: Any, target_columns: Sequence[str]) -> Rows:
     if len(getattr(targets, "columns", ())) > 1:
         table, order = _frame(targets, target_columns)
         rows = replace(rows, targets=table, target_columns=order)
     elif targets is not None:
         rows = replace(rows, targets=as_array(targets, "the targets"))
-    counts = {f"the input {name!r}": len(array) for name, array in rows.inputs.items()}
+    counts = {f"the input {name!r}": len(array) for name, array in (rows.inputs or rows.raw).items()}
     counts |= {} if rows.targets is None else {"the targets": len(rows.targets)}
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{count} in {what}" for what, count in counts.items())
         raise InvalidArgument(f"inputs and targets must have the same number of rows, but there are {found}")
-    if not rows.inputs or not len(rows):
+    if not len(rows):
         raise InvalidArgument("there are no rows; pass at least one")
     return rows
-
-
-def _is_input(value: Any) -> bool:
-    return isinstance(value, Mapping) or len(getattr(value, "shape", ())) > 1

@@ -1,11 +1,15 @@
-"""Columns as text for people."""
+"""Columns as tables for people."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+if TYPE_CHECKING:
+    import pandas
+
 _MOST_LINES = 24
+_WIDEST_CELL = 72
 
 
 def printable(text: str) -> str:
@@ -14,14 +18,62 @@ def printable(text: str) -> str:
 
 
 def cell(value: Any) -> str:
-    return f"{value:.5g}" if isinstance(value, float | np.floating) else printable(str(value))
+    if isinstance(value, bytes):
+        return "[image]"
+    if isinstance(value, np.ndarray):
+        return np.array2string(value.ravel(), 10**6, 3, threshold=8, separator=" ")
+    if isinstance(value, float | np.floating):
+        return f"{value:.0f}" if 1e5 <= abs(float(value)) < 1e15 else f"{value:.5g}"
+    return printable(str(value))
+
+
+def shown_lines(count: int, most: int) -> list[int | None]:
+    """None stands for those left out."""
+    return list(range(count)) if count <= most else [*range(most // 2), None, *range(count - most // 2, count)]
 
 
 def format_table(title: str, columns: Mapping[str, Any], most_lines: int = _MOST_LINES) -> str:
-    count = len(next(iter(columns.values())))
-    half = most_lines // 2
-    shown = list(range(count)) if count <= most_lines else [*range(half), None, *range(count - half, count)]
-    cells = [[name, *("…" if at is None else cell(column[at]) for at in shown)] for name, column in columns.items()]
-    widths = [max(map(len, column)) for column in cells]
-    lines = ("  ".join(map(str.rjust, line, widths)) for line in zip(*cells, strict=True))
+    shown, padded = shown_lines(len(next(iter(columns.values()))), most_lines), []
+    for name, column in columns.items():
+        cells = [printable(name), *("…" if at is None else cell(column[at]) for at in shown)]
+        cells = [
+            text if len(text) <= _WIDEST_CELL or name == "id" else text[: _WIDEST_CELL - 1] + "…" for text in cells
+        ]
+        width, prose = max(map(len, cells)), len(column) and isinstance(column[0], str)
+        padded.append([text.ljust(width) if prose else text.rjust(width) for text in cells])
+    lines = ("  ".join(line).rstrip() for line in zip(*padded, strict=True))
     return "\n".join([*filter(None, [printable(title)]), *lines])
+
+
+class Tabular:
+    """Shows itself as a table: in a terminal, in a notebook, and as a data frame."""
+
+    def _title(self) -> str:
+        raise NotImplementedError
+
+    def _origin(self) -> str:
+        return ""
+
+    def _columns(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame({name: list(x) if np.ndim(x) > 1 else x for name, x in self._columns().items()})
+
+    def as_text(self, most_lines: int = _MOST_LINES) -> str:
+        return format_table(self._title() + self._origin(), self._columns(), most_lines)
+
+    def __repr__(self) -> str:
+        return self.as_text()
+
+    def _html(self) -> str:
+        from leaveout import pages
+
+        return pages.paragraph(self._title() + self._origin(), "note") + pages.table(self._columns(), 100)
+
+    def _repr_html_(self) -> str:
+        from leaveout import pages
+
+        return pages.fragment(self._html())

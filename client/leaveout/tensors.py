@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from leaveout.columns import Sparse, objects
 from leaveout.errors import InvalidArgument, listing
 from leaveout.v1 import data_pb2
 
@@ -36,7 +37,14 @@ def numeric_dtype(code: data_pb2.DType.ValueType) -> np.dtype:
     return _PACKED[code]
 
 
-def encode(array: np.ndarray, packed: bool = True) -> data_pb2.Tensor:
+def encode(array: np.ndarray | Sparse, packed: bool = True) -> data_pb2.Tensor:
+    if isinstance(array, Sparse):
+        tensor = encode(array.values, packed)
+        tensor.shape[:] = array.shape
+        tensor.positions.CopyFrom(data_pb2.Positions(flat=array.positions.tolist()))
+        return tensor
+    if array.dtype.kind == "O" and array.size and isinstance(array.flat[0], bytes):
+        return data_pb2.Tensor(shape=array.shape, dtype=data_pb2.D_TYPE_FILE, files=array.ravel().tolist())
     if array.dtype.kind in "UOT":
         strings = [str(item) for item in array.ravel()]
         return data_pb2.Tensor(shape=array.shape, dtype=data_pb2.D_TYPE_STRING, strings=strings)
@@ -50,27 +58,40 @@ def encode(array: np.ndarray, packed: bool = True) -> data_pb2.Tensor:
 
 def decode(tensor: data_pb2.Tensor, what: str = "a tensor") -> np.ndarray:
     """Returns a writable array. `what` names the tensor in errors."""
+    if tensor.HasField("positions"):
+        raise InvalidArgument(f"{what} cannot be sparse; only a model's inputs can")
+    flat = _elements(tensor, what)
+    shape = tuple(tensor.shape) or flat.shape
+    if min(shape) < 0 or math.prod(shape) != flat.size or len(shape) > 16 or max(shape) > 2**31:
+        raise InvalidArgument(f"{what} has {flat.size} elements, which do not fill the shape {list(shape)}")
+    if math.prod(filter(None, shape)) > 2**40:  # NumPy refuses even an empty array of such a shape
+        raise InvalidArgument(f"{what} has the impossible shape {list(shape)}")
+    return flat.reshape(shape)
+
+
+def decode_input(tensor: data_pb2.Tensor, what: str) -> np.ndarray | Sparse:
+    if not tensor.HasField("positions"):
+        return decode(tensor, what)
+    return Sparse.checked(np.array(tensor.positions.flat, np.int64), _elements(tensor, what), tensor.shape, what)
+
+
+def _elements(tensor: data_pb2.Tensor, what: str) -> np.ndarray:
     packed = tensor.packed
-    if bool(packed) + bool(tensor.values) + bool(tensor.integers) + bool(tensor.strings) > 1:
-        raise InvalidArgument(f"{what} fills more than one of values, integers, strings and packed")
+    if sum(map(bool, (packed, tensor.values, tensor.integers, tensor.strings, tensor.files))) > 1:
+        raise InvalidArgument(f"{what} fills more than one of values, integers, strings, packed and files")
     if packed:
         dtype = _PACKED.get(tensor.dtype)
         if dtype is None or len(packed) % dtype.itemsize:
             raise InvalidArgument(f"{what} is packed, so it needs a numeric dtype that divides its bytes")
-        flat = np.frombuffer(packed, dtype).copy()
-    elif tensor.strings:
-        flat = np.array(list(tensor.strings), dtype=object)
-    elif tensor.integers:
-        flat = np.array(tensor.integers, dtype=bool if tensor.dtype == data_pb2.D_TYPE_BOOL else np.int64)
-    else:
-        flat = np.array(tensor.values, dtype=np.float64)
-    shape = tuple(tensor.shape) or flat.shape
-    if min(shape) < 0 or math.prod(shape) != flat.size or len(shape) > 16:
-        raise InvalidArgument(f"{what} has {flat.size} elements, which do not fill the shape {list(shape)}")
-    return flat.reshape(shape)
+        return np.frombuffer(packed, dtype).copy()
+    if tensor.strings or tensor.files:
+        return objects(tensor.strings or tensor.files)
+    if tensor.integers:
+        return np.array(tensor.integers, dtype=bool if tensor.dtype == data_pb2.D_TYPE_BOOL else np.int64)
+    return np.array(tensor.values, dtype=np.float64)
 
 
-def class_numbers(labels: np.ndarray, classes: Sequence[object], what: str) -> np.ndarray:
+def class_numbers(labels: np.ndarray, classes: Sequence[object], what: str, first: int = 0) -> np.ndarray:
     """The position of each label among `classes`."""
     if labels.size != len(labels):
         raise InvalidArgument(f"each {what} needs one label, but the targets have shape {list(labels.shape)}")
@@ -80,6 +101,6 @@ def class_numbers(labels: np.ndarray, classes: Sequence[object], what: str) -> n
     if (found < 0).any():
         row = int(found.argmin())
         raise InvalidArgument(
-            f"{what} {row} has the unknown label {given[row]!r}; use one of the classes {listing(classes)}"
+            f"{what} {first + row} has the unknown label {given[row]!r}; use one of the classes {listing(classes)}"
         )
     return found

@@ -11,7 +11,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from leaveout import tensors
 from leaveout.errors import InvalidArgument
 from leaveout.export.exported import Exported, input_specs, matching
-from leaveout.rows import ONLY_INPUT, Rows
+from leaveout.rows import Rows
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.graph_pb2 import Argument, Graph, Node
 
@@ -65,7 +65,7 @@ def _classifier(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Expor
     if scheme == ("multinomial" if binary else "ovr") or (not binary and estimator.solver == "liblinear"):
         raise InvalidArgument("only binary and multinomial logistic regression are supported; refit with the defaults")
     assert rows.targets is not None
-    numbers = tensors.class_numbers(rows.targets, classes.tolist(), "training row")
+    numbers = tensors.class_numbers(rows.targets[:], classes.tolist(), "training row")
     if estimator.class_weight is not None:
         if len(np.unique(numbers)) < len(classes):
             raise InvalidArgument("the rows lack one of the estimator's classes; pass those that it was fitted on")
@@ -100,8 +100,6 @@ def export_estimator(
     measures: Mapping[str, Callable[..., Any]],
 ) -> Exported:
     _check(estimator, rows)
-    x = rows.inputs[ONLY_INPUT]
-    rows = replace(rows, inputs={ONLY_INPUT: x if x.dtype.kind == "f" else x.astype(np.float64)})
     exported = (_classifier if isinstance(estimator, LogisticRegression) else _regressor)(estimator, rows, weights)
     spec = exported.spec
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from leaveout.columns import Column
 from leaveout.errors import InvalidArgument, listing
 from leaveout.export.exported import Exported
 from leaveout.export.functions import Applied, Function, export_function, targets_like
@@ -70,8 +71,8 @@ def _together_and_alone(loss: Applied, outputs: Tensor, targets: np.ndarray) -> 
     return loss(pair, labels).sum(), torch.stack([loss(pair[row, None], labels[row, None]).sum() for row in (0, 1)])
 
 
-def _adds_up(loss: Applied, outputs: Tensor, targets: np.ndarray) -> bool:
-    other = int((targets[:1000] != targets[0]).reshape(len(targets[:1000]), -1).any(1).argmax())
+def _adds_up(loss: Applied, outputs: Tensor, targets: Column) -> bool:
+    other = int((targets[:1000] != targets[:1]).reshape(len(targets[:1000]), -1).any(1).argmax())
     try:
         together, alone = _together_and_alone(loss, outputs, targets[[0, other]])
     except Exception:

@@ -20,6 +20,7 @@ from leaveout.export.tracing import differ, gradients, output_position, plain_to
 from leaveout.rows import LABELS, MASK, Rows
 from leaveout.v1 import model_service_pb2 as pb
 
+_SEARCHED_ROWS = 4096
 _TRAINED_BIASES = {"all": (".bias",), "lora_only": (".base_layer.bias",)}
 
 
@@ -131,10 +132,10 @@ def _row(sample: Sequence[Tensor], number: int) -> list[Tensor]:
 
 
 def _sample(rows: Rows, dtype: torch.dtype) -> list[Tensor]:
-    """The first row, the last, and the one with most padding."""
+    """The first row, the last, and one with much padding."""
     mask = rows.inputs.get(MASK)
-    middle = len(rows) // 2 if mask is None else int(mask.reshape(len(mask), -1).sum(1).argmin())
-    chosen = [torch.from_numpy(np.nan_to_num(x)) for x in rows[[0, middle, len(rows) - 1]].inputs.values()]
+    middle = len(rows) // 2 if mask is None else int(np.argmin([row.sum() for row in mask[:_SEARCHED_ROWS]]))
+    chosen = [torch.from_numpy(np.nan_to_num(x[[0, middle, len(rows) - 1]])) for x in rows.inputs.values()]
     return [x.to(dtype) if x.is_floating_point() else x for x in chosen]
 
 

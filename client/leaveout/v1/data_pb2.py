@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16leaveout/v1/data.proto\x12\x0bleaveout.v1\"}\n\x06Tensor\x12\r\n\x05shape\x18\x01 \x03(\x03\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.leaveout.v1.DType\x12\x0e\n\x06values\x18\x03 \x03(\x01\x12\x10\n\x08integers\x18\x04 \x03(\x03\x12\x0f\n\x07strings\x18\x05 \x03(\t\x12\x0e\n\x06packed\x18\x06 \x01(\x0c\"\xa7\x01\n\x08\x45xamples\x12\x31\n\x06inputs\x18\x01 \x03(\x0b\x32!.leaveout.v1.Examples.InputsEntry\x12$\n\x07targets\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x1a\x42\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor:\x02\x38\x01\")\n\x08ModelRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t*\xed\x01\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44_TYPE_FLOAT64\x10\x01\x12\x12\n\x0e\x44_TYPE_FLOAT32\x10\x02\x12\x12\n\x0e\x44_TYPE_FLOAT16\x10\x03\x12\x13\n\x0f\x44_TYPE_BFLOAT16\x10\x04\x12\x10\n\x0c\x44_TYPE_INT64\x10\x05\x12\x10\n\x0c\x44_TYPE_INT32\x10\x06\x12\x10\n\x0c\x44_TYPE_INT16\x10\x07\x12\x0f\n\x0b\x44_TYPE_INT8\x10\x08\x12\x10\n\x0c\x44_TYPE_UINT8\x10\t\x12\x0f\n\x0b\x44_TYPE_BOOL\x10\n\x12\x11\n\rD_TYPE_STRING\x10\x0b*I\n\x06Regime\x12\x16\n\x12REGIME_UNSPECIFIED\x10\x00\x12\x12\n\x0eREGIME_OPTIMUM\x10\x01\x12\x13\n\x0fREGIME_PROXIMAL\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16leaveout/v1/data.proto\x12\x0bleaveout.v1\"\xb7\x01\n\x06Tensor\x12\r\n\x05shape\x18\x01 \x03(\x03\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.leaveout.v1.DType\x12\x0e\n\x06values\x18\x03 \x03(\x01\x12\x10\n\x08integers\x18\x04 \x03(\x03\x12\x0f\n\x07strings\x18\x05 \x03(\t\x12\x0e\n\x06packed\x18\x06 \x01(\x0c\x12\r\n\x05\x66iles\x18\x07 \x03(\x0c\x12)\n\tpositions\x18\x08 \x01(\x0b\x32\x16.leaveout.v1.Positions\"\x19\n\tPositions\x12\x0c\n\x04\x66lat\x18\x01 \x03(\x03\"\xa4\x02\n\x08\x45xamples\x12\x31\n\x06inputs\x18\x01 \x03(\x0b\x32!.leaveout.v1.Examples.InputsEntry\x12$\n\x07targets\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12+\n\x03raw\x18\x03 \x03(\x0b\x32\x1e.leaveout.v1.Examples.RawEntry\x12\r\n\x05\x66irst\x18\x04 \x01(\x03\x1a\x42\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor:\x02\x38\x01\x1a?\n\x08RawEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor:\x02\x38\x01\"\x16\n\x06RowSet\x12\x0c\n\x04rows\x18\x01 \x03(\x03\")\n\x08ModelRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t*\xfe\x01\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44_TYPE_FLOAT64\x10\x01\x12\x12\n\x0e\x44_TYPE_FLOAT32\x10\x02\x12\x12\n\x0e\x44_TYPE_FLOAT16\x10\x03\x12\x13\n\x0f\x44_TYPE_BFLOAT16\x10\x04\x12\x10\n\x0c\x44_TYPE_INT64\x10\x05\x12\x10\n\x0c\x44_TYPE_INT32\x10\x06\x12\x10\n\x0c\x44_TYPE_INT16\x10\x07\x12\x0f\n\x0b\x44_TYPE_INT8\x10\x08\x12\x10\n\x0c\x44_TYPE_UINT8\x10\t\x12\x0f\n\x0b\x44_TYPE_BOOL\x10\n\x12\x11\n\rD_TYPE_STRING\x10\x0b\x12\x0f\n\x0b\x44_TYPE_FILE\x10\x0c*I\n\x06Regime\x12\x16\n\x12REGIME_UNSPECIFIED\x10\x00\x12\x12\n\x0eREGIME_OPTIMUM\x10\x01\x12\x13\n\x0fREGIME_PROXIMAL\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,16 +33,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_EXAMPLES_INPUTSENTRY']._loaded_options = None
   _globals['_EXAMPLES_INPUTSENTRY']._serialized_options = b'8\001'
-  _globals['_DTYPE']._serialized_start=380
-  _globals['_DTYPE']._serialized_end=617
-  _globals['_REGIME']._serialized_start=619
-  _globals['_REGIME']._serialized_end=692
-  _globals['_TENSOR']._serialized_start=39
-  _globals['_TENSOR']._serialized_end=164
-  _globals['_EXAMPLES']._serialized_start=167
-  _globals['_EXAMPLES']._serialized_end=334
-  _globals['_EXAMPLES_INPUTSENTRY']._serialized_start=268
-  _globals['_EXAMPLES_INPUTSENTRY']._serialized_end=334
-  _globals['_MODELREF']._serialized_start=336
-  _globals['_MODELREF']._serialized_end=377
+  _globals['_EXAMPLES_RAWENTRY']._loaded_options = None
+  _globals['_EXAMPLES_RAWENTRY']._serialized_options = b'8\001'
+  _globals['_DTYPE']._serialized_start=615
+  _globals['_DTYPE']._serialized_end=869
+  _globals['_REGIME']._serialized_start=871
+  _globals['_REGIME']._serialized_end=944
+  _globals['_TENSOR']._serialized_start=40
+  _globals['_TENSOR']._serialized_end=223
+  _globals['_POSITIONS']._serialized_start=225
+  _globals['_POSITIONS']._serialized_end=250
+  _globals['_EXAMPLES']._serialized_start=253
+  _globals['_EXAMPLES']._serialized_end=545
+  _globals['_EXAMPLES_INPUTSENTRY']._serialized_start=414
+  _globals['_EXAMPLES_INPUTSENTRY']._serialized_end=480
+  _globals['_EXAMPLES_RAWENTRY']._serialized_start=482
+  _globals['_EXAMPLES_RAWENTRY']._serialized_end=545
+  _globals['_ROWSET']._serialized_start=547
+  _globals['_ROWSET']._serialized_end=569
+  _globals['_MODELREF']._serialized_start=571
+  _globals['_MODELREF']._serialized_end=612
 # @@protoc_insertion_point(module_scope)

@@ -49,6 +49,8 @@ class _DTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """Boolean: one byte when packed, else 0 or 1 in `integers`."""
     D_TYPE_STRING: _DType.ValueType  # 11
     """Text, always in `strings`."""
+    D_TYPE_FILE: _DType.ValueType  # 12
+    """An encoded picture, always in `files`."""
 
 class DType(_DType, metaclass=_DTypeEnumTypeWrapper):
     """The type of a tensor's elements."""
@@ -77,6 +79,8 @@ D_TYPE_BOOL: DType.ValueType  # 10
 """Boolean: one byte when packed, else 0 or 1 in `integers`."""
 D_TYPE_STRING: DType.ValueType  # 11
 """Text, always in `strings`."""
+D_TYPE_FILE: DType.ValueType  # 12
+"""An encoded picture, always in `files`."""
 global___DType = DType
 
 class _Regime:
@@ -116,7 +120,7 @@ global___Regime = Regime
 
 @typing.final
 class Tensor(google.protobuf.message.Message):
-    """An array in row-major order. Fill one of `values`, `integers`, `strings` and `packed`."""
+    """An array in row-major order. Fill one of `values`, `integers`, `strings`, `packed` and `files`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -126,6 +130,8 @@ class Tensor(google.protobuf.message.Message):
     INTEGERS_FIELD_NUMBER: builtins.int
     STRINGS_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    POSITIONS_FIELD_NUMBER: builtins.int
     dtype: global___DType.ValueType
     """The element type. Needed only with `packed`."""
     packed: builtins.bytes
@@ -144,7 +150,15 @@ class Tensor(google.protobuf.message.Message):
 
     @property
     def strings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Text: class labels or row ids."""
+        """Text."""
+
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Encoded pictures: JPEG, PNG, WebP, BMP, GIF, TIFF or PPM."""
+
+    @property
+    def positions(self) -> global___Positions:
+        """For a sparse input of shape [rows, columns]: where its elements go. All others are 0."""
 
     def __init__(
         self,
@@ -155,14 +169,39 @@ class Tensor(google.protobuf.message.Message):
         integers: collections.abc.Iterable[builtins.int] | None = ...,
         strings: collections.abc.Iterable[builtins.str] | None = ...,
         packed: builtins.bytes = ...,
+        files: collections.abc.Iterable[builtins.bytes] | None = ...,
+        positions: global___Positions | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "integers", b"integers", "packed", b"packed", "shape", b"shape", "strings", b"strings", "values", b"values"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["positions", b"positions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "files", b"files", "integers", b"integers", "packed", b"packed", "positions", b"positions", "shape", b"shape", "strings", b"strings", "values", b"values"]) -> None: ...
 
 global___Tensor = Tensor
 
 @typing.final
+class Positions(google.protobuf.message.Message):
+    """Places in a flattened array."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FLAT_FIELD_NUMBER: builtins.int
+    @property
+    def flat(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In rising order, without repeats."""
+
+    def __init__(
+        self,
+        *,
+        flat: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["flat", b"flat"]) -> None: ...
+
+global___Positions = Positions
+
+@typing.final
 class Examples(google.protobuf.message.Message):
-    """Rows to ask about. The first axis of every tensor counts the rows."""
+    """Rows: queries, or training rows in an answer. The first axis of every tensor counts the rows.
+    A query fills either `inputs` or `raw`.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -184,8 +223,30 @@ class Examples(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RawEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___Tensor: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___Tensor | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     INPUTS_FIELD_NUMBER: builtins.int
     TARGETS_FIELD_NUMBER: builtins.int
+    RAW_FIELD_NUMBER: builtins.int
+    FIRST_FIELD_NUMBER: builtins.int
+    first: builtins.int
+    """The number that errors give to the first of these rows, for queries sent in several requests."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Tensor]:
         """The model's inputs, by the names in ModelInfo.inputs. An input of fixed shape may be sent as a
@@ -198,16 +259,50 @@ class Examples(google.protobuf.message.Message):
         class numbers. Leave them out to ask "why this prediction?".
         """
 
+    @property
+    def raw(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Tensor]:
+        """Rows as people have them, which the server prepares as ModelInfo.preparation says:
+
+          a table   each column by its name; others are ignored. This also serves Input.columns.
+          text      "text": a string for each row, or [rows, 2] for sentence pairs. For a language model
+                    optionally "completion", the only part whose loss counts; or else "chat": [rows, parts]
+                    of templated text, in which the second, fourth... parts count. Pad it with "".
+          images    "image": files, or uint8 pixels [rows, height, width] or [rows, height, width, 3].
+                    In an answer these are PNG thumbnails.
+        """
+
     def __init__(
         self,
         *,
         inputs: collections.abc.Mapping[builtins.str, global___Tensor] | None = ...,
         targets: global___Tensor | None = ...,
+        raw: collections.abc.Mapping[builtins.str, global___Tensor] | None = ...,
+        first: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["targets", b"targets"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "targets", b"targets"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first", b"first", "inputs", b"inputs", "raw", b"raw", "targets", b"targets"]) -> None: ...
 
 global___Examples = Examples
+
+@typing.final
+class RowSet(google.protobuf.message.Message):
+    """Training row numbers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The rows, without repeats."""
+
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rows", b"rows"]) -> None: ...
+
+global___RowSet = RowSet
 
 @typing.final
 class ModelRef(google.protobuf.message.Message):

@@ -146,26 +146,6 @@ class ParameterElement(google.protobuf.message.Message):
 global___ParameterElement = ParameterElement
 
 @typing.final
-class RowSet(google.protobuf.message.Message):
-    """Training row numbers."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    ROWS_FIELD_NUMBER: builtins.int
-    @property
-    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The rows, without repeats."""
-
-    def __init__(
-        self,
-        *,
-        rows: collections.abc.Iterable[builtins.int] | None = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["rows", b"rows"]) -> None: ...
-
-global___RowSet = RowSet
-
-@typing.final
 class Provenance(google.protobuf.message.Message):
     """Says where an answer came from."""
 
@@ -208,6 +188,7 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
     REFINE_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
+    WITH_ROWS_FIELD_NUMBER: builtins.int
     top_k: builtins.int
     """How many rows to return for each query. The default is 10."""
     select: global___Select.ValueType
@@ -224,6 +205,8 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
     """Return bulk numbers as packed bytes rather than repeated fields."""
     tokens: builtins.bool
     """Split each top row's score among its tokens. It needs a model whose first input is a sequence."""
+    with_rows: builtins.bool
+    """Return the top training rows themselves too."""
     @property
     def model(self) -> leaveout.v1.data_pb2.ModelRef:
         """The model."""
@@ -237,7 +220,7 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
         """The quantity whose change is scored."""
 
     @property
-    def candidates(self) -> global___RowSet:
+    def candidates(self) -> leaveout.v1.data_pb2.RowSet:
         """The candidates. Left out, they are all training rows."""
 
     def __init__(
@@ -250,16 +233,59 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
         select: global___Select.ValueType = ...,
         all_scores: builtins.bool = ...,
         aggregate: builtins.bool = ...,
-        candidates: global___RowSet | None = ...,
+        candidates: leaveout.v1.data_pb2.RowSet | None = ...,
         refine: builtins.int = ...,
         packed: builtins.bool = ...,
         tokens: builtins.bool = ...,
+        with_rows: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_top_k", b"_top_k", "candidates", b"candidates", "measure", b"measure", "model", b"model", "queries", b"queries", "top_k", b"top_k"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_top_k", b"_top_k", "aggregate", b"aggregate", "all_scores", b"all_scores", "candidates", b"candidates", "measure", b"measure", "model", b"model", "packed", b"packed", "queries", b"queries", "refine", b"refine", "select", b"select", "tokens", b"tokens", "top_k", b"top_k"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_top_k", b"_top_k", "aggregate", b"aggregate", "all_scores", b"all_scores", "candidates", b"candidates", "measure", b"measure", "model", b"model", "packed", b"packed", "queries", b"queries", "refine", b"refine", "select", b"select", "tokens", b"tokens", "top_k", b"top_k", "with_rows", b"with_rows"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_top_k", b"_top_k"]) -> typing.Literal["top_k"] | None: ...
 
 global___ScoreInfluenceRequest = ScoreInfluenceRequest
+
+@typing.final
+class AggregateInfluenceRequest(google.protobuf.message.Message):
+    """Some of the queries of an aggregate."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    @property
+    def request(self) -> global___ScoreInfluenceRequest:
+        """The request."""
+
+    def __init__(
+        self,
+        *,
+        request: global___ScoreInfluenceRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["request", b"request"]) -> None: ...
+
+global___AggregateInfluenceRequest = AggregateInfluenceRequest
+
+@typing.final
+class AggregateInfluenceResponse(google.protobuf.message.Message):
+    """An aggregate's result, or a part of it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: builtins.int
+    @property
+    def response(self) -> global___ScoreInfluenceResponse:
+        """As ScoreInfluence gives it."""
+
+    def __init__(
+        self,
+        *,
+        response: global___ScoreInfluenceResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["response", b"response"]) -> None: ...
+
+global___AggregateInfluenceResponse = AggregateInfluenceResponse
 
 @typing.final
 class ScoreInfluenceResponse(google.protobuf.message.Message):
@@ -306,6 +332,7 @@ class QueryInfluence(google.protobuf.message.Message):
     CONTINUES_FIELD_NUMBER: builtins.int
     RESCORED_FIELD_NUMBER: builtins.int
     TOKEN_SCORES_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
     query: builtins.int
     """The query's position in the request; 0 for an aggregate."""
     value: builtins.float
@@ -344,6 +371,10 @@ class QueryInfluence(google.protobuf.message.Message):
         The rest of the score comes from norms, and from layers that do not see tokens one by one.
         """
 
+    @property
+    def data(self) -> leaveout.v1.data_pb2.Examples:
+        """With `with_rows`, those rows as ModelService.GetRows gives them."""
+
     def __init__(
         self,
         *,
@@ -359,9 +390,10 @@ class QueryInfluence(google.protobuf.message.Message):
         continues: builtins.bool = ...,
         rescored: builtins.int = ...,
         token_scores: leaveout.v1.data_pb2.Tensor | None = ...,
+        data: leaveout.v1.data_pb2.Examples | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ids", b"ids", "solve", b"solve", "target", b"target", "token_scores", b"token_scores"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["continues", b"continues", "ids", b"ids", "packed_scores", b"packed_scores", "query", b"query", "rescored", b"rescored", "rows", b"rows", "scores", b"scores", "solve", b"solve", "target", b"target", "token_scores", b"token_scores", "undefined", b"undefined", "value", b"value"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "ids", b"ids", "solve", b"solve", "target", b"target", "token_scores", b"token_scores"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["continues", b"continues", "data", b"data", "ids", b"ids", "packed_scores", b"packed_scores", "query", b"query", "rescored", b"rescored", "rows", b"rows", "scores", b"scores", "solve", b"solve", "target", b"target", "token_scores", b"token_scores", "undefined", b"undefined", "value", b"value"]) -> None: ...
 
 global___QueryInfluence = QueryInfluence
 
@@ -411,7 +443,7 @@ class ApproxLeaveOneOutRequest(google.protobuf.message.Message):
         """The model."""
 
     @property
-    def rows(self) -> global___RowSet:
+    def rows(self) -> leaveout.v1.data_pb2.RowSet:
         """The rows to leave out. Left out, they are all rows, each on its own."""
 
     @property
@@ -422,7 +454,7 @@ class ApproxLeaveOneOutRequest(google.protobuf.message.Message):
         self,
         *,
         model: leaveout.v1.data_pb2.ModelRef | None = ...,
-        rows: global___RowSet | None = ...,
+        rows: leaveout.v1.data_pb2.RowSet | None = ...,
         method: global___Method.ValueType = ...,
         group: global___Group | None = ...,
         packed: builtins.bool = ...,
@@ -703,3 +735,513 @@ class ParameterChange(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["change", b"change", "name", b"name", "shape", b"shape", "undefined", b"undefined"]) -> None: ...
 
 global___ParameterChange = ParameterChange
+
+@typing.final
+class Progress(google.protobuf.message.Message):
+    """How far a long call has got. Such messages come before its answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STAGE_FIELD_NUMBER: builtins.int
+    DONE_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    stage: builtins.str
+    """What it is doing."""
+    done: builtins.int
+    """The steps done in this stage."""
+    total: builtins.int
+    """The steps to do in this stage, or 0 if that is not known."""
+    def __init__(
+        self,
+        *,
+        stage: builtins.str = ...,
+        done: builtins.int = ...,
+        total: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["done", b"done", "stage", b"stage", "total", b"total"]) -> None: ...
+
+global___Progress = Progress
+
+@typing.final
+class FindSuspectsRequest(google.protobuf.message.Message):
+    """Asks for likely wrong labels."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    TOP_K_FIELD_NUMBER: builtins.int
+    WITH_ROWS_FIELD_NUMBER: builtins.int
+    PACKED_FIELD_NUMBER: builtins.int
+    top_k: builtins.int
+    """How many rows to return. The default is 100."""
+    with_rows: builtins.bool
+    """Return those rows themselves too."""
+    packed: builtins.bool
+    """Return tensors as packed bytes rather than repeated fields."""
+    @property
+    def model(self) -> leaveout.v1.data_pb2.ModelRef:
+        """The model."""
+
+    def __init__(
+        self,
+        *,
+        model: leaveout.v1.data_pb2.ModelRef | None = ...,
+        top_k: builtins.int | None = ...,
+        with_rows: builtins.bool = ...,
+        packed: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_top_k", b"_top_k", "model", b"model", "top_k", b"top_k"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_top_k", b"_top_k", "model", b"model", "packed", b"packed", "top_k", b"top_k", "with_rows", b"with_rows"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_top_k", b"_top_k"]) -> typing.Literal["top_k"] | None: ...
+
+global___FindSuspectsRequest = FindSuspectsRequest
+
+@typing.final
+class FindSuspectsResponse(google.protobuf.message.Message):
+    """A part of the answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROVENANCE_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    SUSPECTS_FIELD_NUMBER: builtins.int
+    @property
+    def provenance(self) -> global___Provenance:
+        """Where it came from. Its measure says what the scores are: "doubt" for a classifier, and
+        "loss_change" for any other model.
+        """
+
+    @property
+    def progress(self) -> global___Progress:
+        """While the rows are examined."""
+
+    @property
+    def suspects(self) -> global___Suspects:
+        """The next rows, worst first."""
+
+    def __init__(
+        self,
+        *,
+        provenance: global___Provenance | None = ...,
+        progress: global___Progress | None = ...,
+        suspects: global___Suspects | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["part", b"part", "progress", b"progress", "provenance", b"provenance", "suspects", b"suspects"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["part", b"part", "progress", b"progress", "provenance", b"provenance", "suspects", b"suspects"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["progress", "suspects"] | None: ...
+
+global___FindSuspectsResponse = FindSuspectsResponse
+
+@typing.final
+class Suspects(google.protobuf.message.Message):
+    """Rows whose labels are in doubt."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
+    TARGETS_FIELD_NUMBER: builtins.int
+    SUGGESTED_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The rows."""
+
+    @property
+    def ids(self) -> leaveout.v1.data_pb2.Tensor:
+        """Their ids, if the model has ids."""
+
+    @property
+    def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For a classifier, from 0 to 1: one less the probability that the other rows give to the row's
+        label. Otherwise, how much the row's own loss would rise if it were left out, which is large for an
+        outlier that moves the fit.
+        """
+
+    @property
+    def targets(self) -> leaveout.v1.data_pb2.Tensor:
+        """The targets that they have, if each is a single label or number."""
+
+    @property
+    def suggested(self) -> leaveout.v1.data_pb2.Tensor:
+        """What the other rows suggest instead: the likeliest other label, or a regression's prediction."""
+
+    @property
+    def data(self) -> leaveout.v1.data_pb2.Examples:
+        """With `with_rows`, those rows as ModelService.GetRows gives them."""
+
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[builtins.int] | None = ...,
+        ids: leaveout.v1.data_pb2.Tensor | None = ...,
+        scores: collections.abc.Iterable[builtins.float] | None = ...,
+        targets: leaveout.v1.data_pb2.Tensor | None = ...,
+        suggested: leaveout.v1.data_pb2.Tensor | None = ...,
+        data: leaveout.v1.data_pb2.Examples | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "ids", b"ids", "suggested", b"suggested", "targets", b"targets"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "ids", b"ids", "rows", b"rows", "scores", b"scores", "suggested", b"suggested", "targets", b"targets"]) -> None: ...
+
+global___Suspects = Suspects
+
+@typing.final
+class FindSmallestFlipRequest(google.protobuf.message.Message):
+    """Asks for a small set of rows whose removal takes a measure across a threshold."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERIES_FIELD_NUMBER: builtins.int
+    MEASURE_FIELD_NUMBER: builtins.int
+    THRESHOLD_FIELD_NUMBER: builtins.int
+    MAX_ROWS_FIELD_NUMBER: builtins.int
+    threshold: builtins.float
+    """The value to cross."""
+    max_rows: builtins.int
+    """The most rows to remove. The default is a quarter of them."""
+    @property
+    def model(self) -> leaveout.v1.data_pb2.ModelRef:
+        """The model."""
+
+    @property
+    def queries(self) -> leaveout.v1.data_pb2.Examples:
+        """One query. A parameter needs none."""
+
+    @property
+    def measure(self) -> global___Measure:
+        """The default is "margin". With two classes, its crossing 0 flips the prediction."""
+
+    def __init__(
+        self,
+        *,
+        model: leaveout.v1.data_pb2.ModelRef | None = ...,
+        queries: leaveout.v1.data_pb2.Examples | None = ...,
+        measure: global___Measure | None = ...,
+        threshold: builtins.float = ...,
+        max_rows: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_rows", b"_max_rows", "max_rows", b"max_rows", "measure", b"measure", "model", b"model", "queries", b"queries"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_rows", b"_max_rows", "max_rows", b"max_rows", "measure", b"measure", "model", b"model", "queries", b"queries", "threshold", b"threshold"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_rows", b"_max_rows"]) -> typing.Literal["max_rows"] | None: ...
+
+global___FindSmallestFlipRequest = FindSmallestFlipRequest
+
+@typing.final
+class FindSmallestFlipResponse(google.protobuf.message.Message):
+    """A part of the answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROVENANCE_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    FLIP_FIELD_NUMBER: builtins.int
+    @property
+    def provenance(self) -> global___Provenance:
+        """Where it came from."""
+
+    @property
+    def progress(self) -> global___Progress:
+        """During the search."""
+
+    @property
+    def flip(self) -> global___Flip:
+        """The answer. Several such messages continue each other's rows and ids."""
+
+    def __init__(
+        self,
+        *,
+        provenance: global___Provenance | None = ...,
+        progress: global___Progress | None = ...,
+        flip: global___Flip | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["flip", b"flip", "part", b"part", "progress", b"progress", "provenance", b"provenance"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["flip", b"flip", "part", b"part", "progress", b"progress", "provenance", b"provenance"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["progress", "flip"] | None: ...
+
+global___FindSmallestFlipResponse = FindSmallestFlipResponse
+
+@typing.final
+class Flip(google.protobuf.message.Message):
+    """The set that was found, or else the attempt that came closest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    FLIPPED_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    before: builtins.float
+    """The measure now, at the weights as given."""
+    after: builtins.float
+    """The measure without those rows."""
+    flipped: builtins.bool
+    """Whether `after` is across the threshold."""
+    method: global___Method.ValueType
+    """How `after` was computed. At an optimum it is METHOD_REFIT; anything else is an estimate."""
+    reason: builtins.str
+    """Why no set was found, if none was."""
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The rows, in the order in which they were chosen."""
+
+    @property
+    def ids(self) -> leaveout.v1.data_pb2.Tensor:
+        """Their ids, if the model has ids."""
+
+    @property
+    def target(self) -> leaveout.v1.data_pb2.Tensor:
+        """The target that the measure used, if it is a single label or number."""
+
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[builtins.int] | None = ...,
+        ids: leaveout.v1.data_pb2.Tensor | None = ...,
+        before: builtins.float = ...,
+        after: builtins.float = ...,
+        flipped: builtins.bool = ...,
+        method: global___Method.ValueType = ...,
+        target: leaveout.v1.data_pb2.Tensor | None = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ids", b"ids", "target", b"target"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "flipped", b"flipped", "ids", b"ids", "method", b"method", "reason", b"reason", "rows", b"rows", "target", b"target"]) -> None: ...
+
+global___Flip = Flip
+
+@typing.final
+class ScoreNewRowsRequest(google.protobuf.message.Message):
+    """Asks what adding rows would change."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERIES_FIELD_NUMBER: builtins.int
+    MEASURE_FIELD_NUMBER: builtins.int
+    CANDIDATES_FIELD_NUMBER: builtins.int
+    AGGREGATE_FIELD_NUMBER: builtins.int
+    PACKED_FIELD_NUMBER: builtins.int
+    aggregate: builtins.bool
+    """Return one result, for the mean of the measure over the queries."""
+    packed: builtins.bool
+    """Return bulk numbers as packed bytes rather than repeated fields."""
+    @property
+    def model(self) -> leaveout.v1.data_pb2.ModelRef:
+        """The model."""
+
+    @property
+    def queries(self) -> leaveout.v1.data_pb2.Examples:
+        """The rows whose outputs are in question."""
+
+    @property
+    def measure(self) -> global___Measure:
+        """The quantity whose change is scored."""
+
+    @property
+    def candidates(self) -> leaveout.v1.data_pb2.Examples:
+        """The rows to add, each on its own with weight 1. They need targets as training rows do."""
+
+    def __init__(
+        self,
+        *,
+        model: leaveout.v1.data_pb2.ModelRef | None = ...,
+        queries: leaveout.v1.data_pb2.Examples | None = ...,
+        measure: global___Measure | None = ...,
+        candidates: leaveout.v1.data_pb2.Examples | None = ...,
+        aggregate: builtins.bool = ...,
+        packed: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["candidates", b"candidates", "measure", b"measure", "model", b"model", "queries", b"queries"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aggregate", b"aggregate", "candidates", b"candidates", "measure", b"measure", "model", b"model", "packed", b"packed", "queries", b"queries"]) -> None: ...
+
+global___ScoreNewRowsRequest = ScoreNewRowsRequest
+
+@typing.final
+class ScoreNewRowsResponse(google.protobuf.message.Message):
+    """A batch of results."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: builtins.int
+    @property
+    def response(self) -> global___ScoreInfluenceResponse:
+        """As with ScoreInfluence's `all_scores`, but each score is the change in the measure if that
+        candidate is ADDED: -(1/n) grad F . H^-1 grad loss.
+        """
+
+    def __init__(
+        self,
+        *,
+        response: global___ScoreInfluenceResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["response", b"response"]) -> None: ...
+
+global___ScoreNewRowsResponse = ScoreNewRowsResponse
+
+@typing.final
+class ValidateRequest(google.protobuf.message.Message):
+    """Asks to compare scores with refits. Groups of rows are drawn with a fixed seed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERIES_FIELD_NUMBER: builtins.int
+    MEASURE_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    GROUP_SIZE_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    groups: builtins.int
+    """How many groups to refit without. The default is 16."""
+    group_size: builtins.int
+    """The rows in each. The default is 1% of them at an optimum, and otherwise 10%."""
+    steps: builtins.int
+    """In the proximal regime, the steps of each training run. The default depends on their cost."""
+    @property
+    def model(self) -> leaveout.v1.data_pb2.ModelRef:
+        """The model."""
+
+    @property
+    def queries(self) -> leaveout.v1.data_pb2.Examples:
+        """The rows whose outputs are watched. The default is 32 training rows, which are never removed."""
+
+    @property
+    def measure(self) -> global___Measure:
+        """The default is a classifier's margin, a regression's output, and otherwise the loss."""
+
+    def __init__(
+        self,
+        *,
+        model: leaveout.v1.data_pb2.ModelRef | None = ...,
+        queries: leaveout.v1.data_pb2.Examples | None = ...,
+        measure: global___Measure | None = ...,
+        groups: builtins.int | None = ...,
+        group_size: builtins.int | None = ...,
+        steps: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_group_size", b"_group_size", "_groups", b"_groups", "_steps", b"_steps", "group_size", b"group_size", "groups", b"groups", "measure", b"measure", "model", b"model", "queries", b"queries", "steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "_groups", b"_groups", "_steps", b"_steps", "group_size", b"group_size", "groups", b"groups", "measure", b"measure", "model", b"model", "queries", b"queries", "steps", b"steps"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_group_size", b"_group_size"]) -> typing.Literal["group_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_groups", b"_groups"]) -> typing.Literal["groups"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
+
+global___ValidateRequest = ValidateRequest
+
+@typing.final
+class ValidateResponse(google.protobuf.message.Message):
+    """A part of the answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROVENANCE_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    VALIDATION_FIELD_NUMBER: builtins.int
+    @property
+    def provenance(self) -> global___Provenance:
+        """Where it came from."""
+
+    @property
+    def progress(self) -> global___Progress:
+        """During the refits."""
+
+    @property
+    def group(self) -> global___ValidatedGroup:
+        """One group that was left out."""
+
+    @property
+    def validation(self) -> global___Validation:
+        """The last message."""
+
+    def __init__(
+        self,
+        *,
+        provenance: global___Provenance | None = ...,
+        progress: global___Progress | None = ...,
+        group: global___ValidatedGroup | None = ...,
+        validation: global___Validation | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["group", b"group", "part", b"part", "progress", b"progress", "provenance", b"provenance", "validation", b"validation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "part", b"part", "progress", b"progress", "provenance", b"provenance", "validation", b"validation"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["progress", "group", "validation"] | None: ...
+
+global___ValidateResponse = ValidateResponse
+
+@typing.final
+class ValidatedGroup(google.protobuf.message.Message):
+    """What leaving out one group was predicted to do, and what it did."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    PREDICTED_FIELD_NUMBER: builtins.int
+    ACTUAL_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Its rows."""
+
+    @property
+    def predicted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For each query, the sum of those rows' scores."""
+
+    @property
+    def actual(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For each query, the change that the refit made."""
+
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[builtins.int] | None = ...,
+        predicted: collections.abc.Iterable[builtins.float] | None = ...,
+        actual: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actual", b"actual", "predicted", b"predicted", "rows", b"rows"]) -> None: ...
+
+global___ValidatedGroup = ValidatedGroup
+
+@typing.final
+class Validation(google.protobuf.message.Message):
+    """How well predictions matched, over all groups and queries."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: builtins.int
+    CORRELATION_FIELD_NUMBER: builtins.int
+    SLOPE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    MARK_FIELD_NUMBER: builtins.int
+    EXPLANATION_FIELD_NUMBER: builtins.int
+    method: builtins.str
+    """"refit" to the optimum, or "training": more training without the group, less a control run with it."""
+    correlation: builtins.float
+    """Of predicted and actual changes. 1 is perfect."""
+    slope: builtins.float
+    """The actual change for each unit predicted. 1 is perfect."""
+    error: builtins.float
+    """The root mean square of actual less predicted, over that of actual. 0 is perfect."""
+    mark: builtins.str
+    """"good", "fair" or "poor"."""
+    explanation: builtins.str
+    """What the mark means for this model, in words."""
+    def __init__(
+        self,
+        *,
+        method: builtins.str = ...,
+        correlation: builtins.float = ...,
+        slope: builtins.float = ...,
+        error: builtins.float = ...,
+        mark: builtins.str = ...,
+        explanation: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["correlation", b"correlation", "error", b"error", "explanation", b"explanation", "mark", b"mark", "method", b"method", "slope", b"slope"]) -> None: ...
+
+global___Validation = Validation

@@ -37,7 +37,7 @@ class InfluenceServiceStub(object):
 
     Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for an unknown model or version,
     FAILED_PRECONDITION for a name with no ready version, RESOURCE_EXHAUSTED when memory or the
-    queue is full. Requests may be 256 MiB; responses stay near 1 MiB.
+    queue is full (then with the trailer "retry-after-ms"). Requests may be 256 MiB; responses stay near 1 MiB.
     """
 
     def __init__(self, channel):
@@ -51,10 +51,35 @@ class InfluenceServiceStub(object):
                 request_serializer=leaveout_dot_v1_dot_influence__service__pb2.ScoreInfluenceRequest.SerializeToString,
                 response_deserializer=leaveout_dot_v1_dot_influence__service__pb2.ScoreInfluenceResponse.FromString,
                 _registered_method=True)
+        self.AggregateInfluence = channel.stream_stream(
+                '/leaveout.v1.InfluenceService/AggregateInfluence',
+                request_serializer=leaveout_dot_v1_dot_influence__service__pb2.AggregateInfluenceRequest.SerializeToString,
+                response_deserializer=leaveout_dot_v1_dot_influence__service__pb2.AggregateInfluenceResponse.FromString,
+                _registered_method=True)
         self.ApproxLeaveOneOut = channel.unary_stream(
                 '/leaveout.v1.InfluenceService/ApproxLeaveOneOut',
                 request_serializer=leaveout_dot_v1_dot_influence__service__pb2.ApproxLeaveOneOutRequest.SerializeToString,
                 response_deserializer=leaveout_dot_v1_dot_influence__service__pb2.ApproxLeaveOneOutResponse.FromString,
+                _registered_method=True)
+        self.FindSuspects = channel.unary_stream(
+                '/leaveout.v1.InfluenceService/FindSuspects',
+                request_serializer=leaveout_dot_v1_dot_influence__service__pb2.FindSuspectsRequest.SerializeToString,
+                response_deserializer=leaveout_dot_v1_dot_influence__service__pb2.FindSuspectsResponse.FromString,
+                _registered_method=True)
+        self.FindSmallestFlip = channel.unary_stream(
+                '/leaveout.v1.InfluenceService/FindSmallestFlip',
+                request_serializer=leaveout_dot_v1_dot_influence__service__pb2.FindSmallestFlipRequest.SerializeToString,
+                response_deserializer=leaveout_dot_v1_dot_influence__service__pb2.FindSmallestFlipResponse.FromString,
+                _registered_method=True)
+        self.ScoreNewRows = channel.unary_stream(
+                '/leaveout.v1.InfluenceService/ScoreNewRows',
+                request_serializer=leaveout_dot_v1_dot_influence__service__pb2.ScoreNewRowsRequest.SerializeToString,
+                response_deserializer=leaveout_dot_v1_dot_influence__service__pb2.ScoreNewRowsResponse.FromString,
+                _registered_method=True)
+        self.Validate = channel.unary_stream(
+                '/leaveout.v1.InfluenceService/Validate',
+                request_serializer=leaveout_dot_v1_dot_influence__service__pb2.ValidateRequest.SerializeToString,
+                response_deserializer=leaveout_dot_v1_dot_influence__service__pb2.ValidateResponse.FromString,
                 _registered_method=True)
 
 
@@ -70,7 +95,7 @@ class InfluenceServiceServicer(object):
 
     Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for an unknown model or version,
     FAILED_PRECONDITION for a name with no ready version, RESOURCE_EXHAUSTED when memory or the
-    queue is full. Requests may be 256 MiB; responses stay near 1 MiB.
+    queue is full (then with the trailer "retry-after-ms"). Requests may be 256 MiB; responses stay near 1 MiB.
     """
 
     def ScoreInfluence(self, request, context):
@@ -80,8 +105,44 @@ class InfluenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AggregateInfluence(self, request_iterator, context):
+        """ScoreInfluence with `aggregate`, for more queries than one request holds. The first message is
+        the whole request; of each later one only the queries count.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ApproxLeaveOneOut(self, request, context):
         """What if rows were left out, each on its own or as a group?
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindSuspects(self, request, context):
+        """Which training rows probably have the wrong label?
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindSmallestFlip(self, request, context):
+        """Which few rows would, if removed, take a measure across a threshold?
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ScoreNewRows(self, request, context):
+        """What if rows that were never trained on were added? Streams results in query order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Validate(self, request, context):
+        """How well do this model's scores match real refits?
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,10 +156,35 @@ def add_InfluenceServiceServicer_to_server(servicer, server):
                     request_deserializer=leaveout_dot_v1_dot_influence__service__pb2.ScoreInfluenceRequest.FromString,
                     response_serializer=leaveout_dot_v1_dot_influence__service__pb2.ScoreInfluenceResponse.SerializeToString,
             ),
+            'AggregateInfluence': grpc.stream_stream_rpc_method_handler(
+                    servicer.AggregateInfluence,
+                    request_deserializer=leaveout_dot_v1_dot_influence__service__pb2.AggregateInfluenceRequest.FromString,
+                    response_serializer=leaveout_dot_v1_dot_influence__service__pb2.AggregateInfluenceResponse.SerializeToString,
+            ),
             'ApproxLeaveOneOut': grpc.unary_stream_rpc_method_handler(
                     servicer.ApproxLeaveOneOut,
                     request_deserializer=leaveout_dot_v1_dot_influence__service__pb2.ApproxLeaveOneOutRequest.FromString,
                     response_serializer=leaveout_dot_v1_dot_influence__service__pb2.ApproxLeaveOneOutResponse.SerializeToString,
+            ),
+            'FindSuspects': grpc.unary_stream_rpc_method_handler(
+                    servicer.FindSuspects,
+                    request_deserializer=leaveout_dot_v1_dot_influence__service__pb2.FindSuspectsRequest.FromString,
+                    response_serializer=leaveout_dot_v1_dot_influence__service__pb2.FindSuspectsResponse.SerializeToString,
+            ),
+            'FindSmallestFlip': grpc.unary_stream_rpc_method_handler(
+                    servicer.FindSmallestFlip,
+                    request_deserializer=leaveout_dot_v1_dot_influence__service__pb2.FindSmallestFlipRequest.FromString,
+                    response_serializer=leaveout_dot_v1_dot_influence__service__pb2.FindSmallestFlipResponse.SerializeToString,
+            ),
+            'ScoreNewRows': grpc.unary_stream_rpc_method_handler(
+                    servicer.ScoreNewRows,
+                    request_deserializer=leaveout_dot_v1_dot_influence__service__pb2.ScoreNewRowsRequest.FromString,
+                    response_serializer=leaveout_dot_v1_dot_influence__service__pb2.ScoreNewRowsResponse.SerializeToString,
+            ),
+            'Validate': grpc.unary_stream_rpc_method_handler(
+                    servicer.Validate,
+                    request_deserializer=leaveout_dot_v1_dot_influence__service__pb2.ValidateRequest.FromString,
+                    response_serializer=leaveout_dot_v1_dot_influence__service__pb2.ValidateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -120,7 +206,7 @@ class InfluenceService(object):
 
     Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for an unknown model or version,
     FAILED_PRECONDITION for a name with no ready version, RESOURCE_EXHAUSTED when memory or the
-    queue is full. Requests may be 256 MiB; responses stay near 1 MiB.
+    queue is full (then with the trailer "retry-after-ms"). Requests may be 256 MiB; responses stay near 1 MiB.
     """
 
     @staticmethod
@@ -151,6 +237,33 @@ class InfluenceService(object):
             _registered_method=True)
 
     @staticmethod
+    def AggregateInfluence(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/leaveout.v1.InfluenceService/AggregateInfluence',
+            leaveout_dot_v1_dot_influence__service__pb2.AggregateInfluenceRequest.SerializeToString,
+            leaveout_dot_v1_dot_influence__service__pb2.AggregateInfluenceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ApproxLeaveOneOut(request,
             target,
             options=(),
@@ -167,6 +280,114 @@ class InfluenceService(object):
             '/leaveout.v1.InfluenceService/ApproxLeaveOneOut',
             leaveout_dot_v1_dot_influence__service__pb2.ApproxLeaveOneOutRequest.SerializeToString,
             leaveout_dot_v1_dot_influence__service__pb2.ApproxLeaveOneOutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindSuspects(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/leaveout.v1.InfluenceService/FindSuspects',
+            leaveout_dot_v1_dot_influence__service__pb2.FindSuspectsRequest.SerializeToString,
+            leaveout_dot_v1_dot_influence__service__pb2.FindSuspectsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindSmallestFlip(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/leaveout.v1.InfluenceService/FindSmallestFlip',
+            leaveout_dot_v1_dot_influence__service__pb2.FindSmallestFlipRequest.SerializeToString,
+            leaveout_dot_v1_dot_influence__service__pb2.FindSmallestFlipResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScoreNewRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/leaveout.v1.InfluenceService/ScoreNewRows',
+            leaveout_dot_v1_dot_influence__service__pb2.ScoreNewRowsRequest.SerializeToString,
+            leaveout_dot_v1_dot_influence__service__pb2.ScoreNewRowsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Validate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/leaveout.v1.InfluenceService/Validate',
+            leaveout_dot_v1_dot_influence__service__pb2.ValidateRequest.SerializeToString,
+            leaveout_dot_v1_dot_influence__service__pb2.ValidateResponse.FromString,
             options,
             channel_credentials,
             insecure,

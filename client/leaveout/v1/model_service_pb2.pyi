@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import leaveout.v1.data_pb2
 import leaveout.v1.graph_pb2
+import leaveout.v1.preparation_pb2
 import sys
 import typing
 
@@ -153,6 +154,7 @@ class ModelSpec(google.protobuf.message.Message):
     MEASURES_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
     TARGET_COLUMNS_FIELD_NUMBER: builtins.int
+    PREPARATION_FIELD_NUMBER: builtins.int
     row_weights: builtins.str
     """A blob holding a serialised Tensor with one weight for each row. Empty means all 1."""
     ids: builtins.str
@@ -186,7 +188,10 @@ class ModelSpec(google.protobuf.message.Message):
     @property
     def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The training rows, in order: safetensors blobs that hold "inputs/NAME" for each input, and
-        "targets" (class numbers for a classifier).
+        "targets" (class numbers for a classifier). A sparse input is "positions/NAME", "values/NAME" and
+        "shape/NAME" instead, and an image model's is "pixels/NAME": uint8 [rows, height, width, channels].
+        What Examples.raw would hold of a table or text is "raw/NAME"; strings are their UTF-8 bytes
+        there, with "ends/NAME" saying where each ends.
         """
 
     @property
@@ -205,6 +210,10 @@ class ModelSpec(google.protobuf.message.Message):
     def target_columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """For a table of several targets, the names of its columns in order."""
 
+    @property
+    def preparation(self) -> leaveout.v1.preparation_pb2.Preparation:
+        """How raw rows become the inputs, if they can."""
+
     def __init__(
         self,
         *,
@@ -222,9 +231,10 @@ class ModelSpec(google.protobuf.message.Message):
         measures: collections.abc.Mapping[builtins.str, leaveout.v1.graph_pb2.Graph] | None = ...,
         classes: leaveout.v1.data_pb2.Tensor | None = ...,
         target_columns: collections.abc.Iterable[builtins.str] | None = ...,
+        preparation: leaveout.v1.preparation_pb2.Preparation | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "damping", b"damping", "graph", b"graph", "loss", b"loss", "penalty", b"penalty"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "row_weights", b"row_weights", "rows", b"rows", "target_columns", b"target_columns", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "damping", b"damping", "graph", b"graph", "loss", b"loss", "penalty", b"penalty", "preparation", b"preparation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "row_weights", b"row_weights", "rows", b"rows", "target_columns", b"target_columns", "weights", b"weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_damping", b"_damping"]) -> typing.Literal["damping"] | None: ...
 
 global___ModelSpec = ModelSpec
@@ -391,6 +401,7 @@ class ModelInfo(google.protobuf.message.Message):
     TEMPERATURE_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
     TARGET_COLUMNS_FIELD_NUMBER: builtins.int
+    PREPARATION_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it was registered under."""
     version: builtins.str
@@ -447,6 +458,10 @@ class ModelInfo(google.protobuf.message.Message):
     def target_columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """For a table of several targets, the names of its columns in order."""
 
+    @property
+    def preparation(self) -> leaveout.v1.preparation_pb2.Preparation:
+        """What Examples.raw may hold. It is set from the start."""
+
     def __init__(
         self,
         *,
@@ -471,9 +486,10 @@ class ModelInfo(google.protobuf.message.Message):
         temperature: builtins.float = ...,
         recall: builtins.float | None = ...,
         target_columns: collections.abc.Iterable[builtins.str] | None = ...,
+        preparation: leaveout.v1.preparation_pb2.Preparation | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "distance", b"distance", "penalty", b"penalty", "recall", b"recall"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "recall", b"recall", "regime", b"regime", "rows", b"rows", "state", b"state", "target_columns", b"target_columns", "temperature", b"temperature", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "distance", b"distance", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall", "regime", b"regime", "rows", b"rows", "state", b"state", "target_columns", b"target_columns", "temperature", b"temperature", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_distance", b"_distance"]) -> typing.Literal["distance"] | None: ...
     @typing.overload
@@ -650,8 +666,11 @@ class RegisterHeader(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
+    UPLOAD_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Up to 128 letters, digits, "-", "_" and inner dots."""
+    upload_bytes: builtins.int
+    """The size of the blobs that will follow, so that an upload that is too large is refused at once."""
     @property
     def spec(self) -> global___ModelSpec:
         """The version's content."""
@@ -661,9 +680,10 @@ class RegisterHeader(google.protobuf.message.Message):
         *,
         name: builtins.str = ...,
         spec: global___ModelSpec | None = ...,
+        upload_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "spec", b"spec", "upload_bytes", b"upload_bytes"]) -> None: ...
 
 global___RegisterHeader = RegisterHeader
 
@@ -838,6 +858,76 @@ class ListModelsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
 
 global___ListModelsResponse = ListModelsResponse
+
+@typing.final
+class GetRowsRequest(google.protobuf.message.Message):
+    """Asks for training rows. Set either `rows` or `ids`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    PACKED_FIELD_NUMBER: builtins.int
+    packed: builtins.bool
+    """Return numbers as packed bytes rather than repeated fields."""
+    @property
+    def model(self) -> leaveout.v1.data_pb2.ModelRef:
+        """The version."""
+
+    @property
+    def rows(self) -> leaveout.v1.data_pb2.RowSet:
+        """The rows by number."""
+
+    @property
+    def ids(self) -> leaveout.v1.data_pb2.Tensor:
+        """The rows by id. An id that several rows have gives them all."""
+
+    def __init__(
+        self,
+        *,
+        model: leaveout.v1.data_pb2.ModelRef | None = ...,
+        rows: leaveout.v1.data_pb2.RowSet | None = ...,
+        ids: leaveout.v1.data_pb2.Tensor | None = ...,
+        packed: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ids", b"ids", "model", b"model", "rows", b"rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "model", b"model", "packed", b"packed", "rows", b"rows"]) -> None: ...
+
+global___GetRowsRequest = GetRowsRequest
+
+@typing.final
+class GetRowsResponse(google.protobuf.message.Message):
+    """The next rows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Their numbers."""
+
+    @property
+    def ids(self) -> leaveout.v1.data_pb2.Tensor:
+        """Their ids, if the model has ids."""
+
+    @property
+    def data(self) -> leaveout.v1.data_pb2.Examples:
+        """The rows: in `raw` where the model has a preparation or named columns, and else in `inputs`."""
+
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[builtins.int] | None = ...,
+        ids: leaveout.v1.data_pb2.Tensor | None = ...,
+        data: leaveout.v1.data_pb2.Examples | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "ids", b"ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "ids", b"ids", "rows", b"rows"]) -> None: ...
+
+global___GetRowsResponse = GetRowsResponse
 
 @typing.final
 class DeleteModelRequest(google.protobuf.message.Message):

@@ -65,6 +65,11 @@ class ModelServiceStub(object):
                 request_serializer=leaveout_dot_v1_dot_model__service__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=leaveout_dot_v1_dot_model__service__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.GetRows = channel.unary_stream(
+                '/leaveout.v1.ModelService/GetRows',
+                request_serializer=leaveout_dot_v1_dot_model__service__pb2.GetRowsRequest.SerializeToString,
+                response_deserializer=leaveout_dot_v1_dot_model__service__pb2.GetRowsResponse.FromString,
+                _registered_method=True)
         self.DeleteModel = channel.unary_unary(
                 '/leaveout.v1.ModelService/DeleteModel',
                 request_serializer=leaveout_dot_v1_dot_model__service__pb2.DeleteModelRequest.SerializeToString,
@@ -120,6 +125,13 @@ class ModelServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetRows(self, request, context):
+        """Streams training rows, by number or by id, in the order asked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteModel(self, request, context):
         """Removes versions from the store, the cache and the device.
         """
@@ -159,6 +171,11 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=leaveout_dot_v1_dot_model__service__pb2.ListModelsRequest.FromString,
                     response_serializer=leaveout_dot_v1_dot_model__service__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'GetRows': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetRows,
+                    request_deserializer=leaveout_dot_v1_dot_model__service__pb2.GetRowsRequest.FromString,
+                    response_serializer=leaveout_dot_v1_dot_model__service__pb2.GetRowsResponse.SerializeToString,
             ),
             'DeleteModel': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteModel,
@@ -329,6 +346,33 @@ class ModelService(object):
             '/leaveout.v1.ModelService/ListModels',
             leaveout_dot_v1_dot_model__service__pb2.ListModelsRequest.SerializeToString,
             leaveout_dot_v1_dot_model__service__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/leaveout.v1.ModelService/GetRows',
+            leaveout_dot_v1_dot_model__service__pb2.GetRowsRequest.SerializeToString,
+            leaveout_dot_v1_dot_model__service__pb2.GetRowsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.removal import NO_MINIMUM, NO_SOLUTION, REFIT_TOLERANCE, Method, newton_by_products
-from leaveout_server.analysis.row_effects import RowEffects, all_but, refit_each, row_effects
+from leaveout_server.analysis.row_effects import RowEffects, refit_each, row_effects
 from leaveout_server.curvature.ekfac import KroneckerInverse
 from leaveout_server.curvature.objective import by_row
 from leaveout_server.graph.rows import Batch
@@ -52,7 +52,7 @@ def _effects(engine: Engine, inverse: KroneckerInverse, batch: Batch, method: Me
     else:
         flat = (trace.gradients(weighted) if count <= _FEW_OUTPUTS else gradients).flat()[:, 0]
         if method is Method.NEWTON:
-            step, reached = newton_by_products(engine.fit, flat, all_but(batch.numbers))
+            step, reached = newton_by_products(engine.fit, flat, batch.numbers[:, None])
         else:
             everyone = torch.arange(len(batch), device=flat.device)
             step, reached = refit_each(

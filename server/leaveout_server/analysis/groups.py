@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leaveout.errors import InvalidArgument
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.analysis.influence import NO_GRADIENT, to_host
+from leaveout_server.analysis.influence import NO_GRADIENT, marked, to_host
 from leaveout_server.analysis.question import UNSEEN, Posed, Question
 from leaveout_server.analysis.removal import (
     NO_MINIMUM,
@@ -59,6 +59,7 @@ class Group:
         if method is Method.AUTO:
             method = _best_method(fit)
         self.method, self._failure = method, ""
+        self._without: Downdate | None = None
         self.step = torch.zeros_like(objective.theta)
         self._lost = self.step.new_zeros(0, len(self.step))  # of unit length by the curvature
         if not len(numbers):
@@ -70,22 +71,18 @@ class Group:
         if method is Method.REFINED_STEP:
             self.step = fit.refine(gradient, _REFINING_STEPS).vectors[0]
             return
-        remains = torch.ones(len(objective.rows), dtype=torch.bool, device="cpu").index_fill_(0, numbers, False)
-
-        def kept(which: Tensor, rows: Tensor) -> Tensor:
-            return remains[rows][None]
-
-        downdate = self._downdate(numbers) if fit.inverse.exact else None
+        removed = numbers.sort().values[None]
+        downdate = self._without = self._downdate(numbers) if fit.inverse.exact else None
         if downdate:
             self._lost = downdate.directions[downdate.lost]
         if method is Method.REFIT:
             precondition = downdate.precondition if downdate else lambda vectors, _: fit.inverse.solve(vectors)
-            (self.step,), reached = refit(engine, kept, loss, gradient, precondition, REFIT_TOLERANCE)
+            (self.step,), reached = refit(engine, removed, loss, gradient, precondition, REFIT_TOLERANCE)
             self._failure = "" if reached else NO_MINIMUM
         elif downdate:
             self.step = self.step + downdate.correction(gradient)[0]
         else:
-            (self.step,), reached = newton_by_products(fit, gradient, kept)
+            (self.step,), reached = newton_by_products(fit, gradient, removed)
             self._failure = "" if reached else NO_SOLUTION
 
     def _downdate(self, numbers: Tensor) -> Downdate:
@@ -101,6 +98,11 @@ class Group:
             if len(roots) > size:
                 roots = torch.linalg.qr(roots, mode="r").R  # the same RᵀR from fewer rows
         return Downdate(fit, roots[None], fit.inverse.solve(roots)[None])
+
+    def solve(self, vector: Tensor) -> Tensor:
+        """H⁻¹ times a vector, with the group's curvature taken out of H where that is known."""
+        solved = self._engine.fit.inverse.solve(vector[None])
+        return (solved + self._without.correction(vector[None]) if self._without else solved)[0]
 
     def effects(self, question: Question) -> Iterator[GroupEffects]:
         fit = self._engine.fit
@@ -123,10 +125,7 @@ class Group:
                     LOST: (flat @ self._lost.mT).norm(dim=1) > 1e-5 * length,
                     UNSEEN: fit.inverse.unseen(flat),
                 }
-            undefined: dict[int, str] = {}
-            for reason, applies in reasons.items():
-                undefined |= dict.fromkeys(applies.nonzero()[:, 0].tolist(), reason)
-                change = change.masked_fill(applies, torch.nan)
+            undefined, (change,) = marked(reasons, np.arange(len(change)), change)
             targets = None if posed.targets is None else to_host(posed.targets)
             return GroupEffects(to_host(posed.values), to_host(change), targets, undefined)
 

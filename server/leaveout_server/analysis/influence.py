@@ -1,6 +1,6 @@
 """Which training rows drove a measure."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.question import UNSEEN, Posed, Question
+from leaveout_server.curvature.objective import by_row
 from leaveout_server.index.base import Select, top_of
 from leaveout_server.index.live import scores_along, token_scores
 
@@ -44,9 +45,28 @@ class Influences:
     token_scores: np.ndarray | None
     undefined: dict[int, str]
 
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def part(self, start: int, stop: int) -> "Influences":
+        """Of plain results, without solves or token scores."""
+        targets, rows = (None if x is None else x[start:stop] for x in (self.targets, self.rows))
+        undefined = {query - start: reason for query, reason in self.undefined.items() if start <= query < stop}
+        scores, rescored = self.scores[start:stop], self.rescored[start:stop]
+        return Influences(self.values[start:stop], targets, rows, scores, rescored, None, None, undefined)
+
 
 def to_host(tensor: Tensor) -> np.ndarray:
     return tensor.cpu().numpy()
+
+
+def marked(reasons: Mapping[str, Tensor], keys: np.ndarray, *values: Tensor) -> tuple[dict[int, str], list[Tensor]]:
+    """Each key's last reason that applies, and the values with NaN wherever one does."""
+    undefined, results = dict[int, str](), list(values)
+    for reason, applies in reasons.items():
+        undefined |= dict.fromkeys(keys[to_host(applies)].tolist(), reason)
+        results = [x.masked_fill(by_row(applies, x), torch.nan) for x in results]
+    return undefined, results
 
 
 def influence(engine: Engine, question: Question, options: Options) -> Iterator[Influences]:

@@ -54,7 +54,11 @@ class Question:
         """Applies `work` to the queries in batches, allowing it `query_bytes` for each."""
         raise NotImplementedError
 
-    def mean(self) -> "Question":
+    def values_under(self, network: Network) -> Iterator[Tensor]:
+        """In batches, without the cost of their gradients."""
+        raise NotImplementedError
+
+    def mean(self) -> "_Linearised":
         """One query: the mean of the measure over these."""
         raise NotImplementedError
 
@@ -125,7 +129,14 @@ class _AboutOutputs(Question):
         row_bytes = self._engine.given.row_bytes(self._queries.first) + query_bytes
         return self._queries.map(lambda batch: work(self._pose(batch)), row_bytes)
 
-    def mean(self) -> Question:
+    def values_under(self, network: Network) -> Iterator[Tensor]:
+        def work(batch: Batch) -> Tensor:
+            checked = self._checked(batch, self._engine.given.outputs(batch)) if batch.targets is None else batch
+            return self._measure.values(network.outputs(batch), checked)
+
+        return self._queries.map(work, network.pass_bytes(self._queries.first))
+
+    def mean(self) -> "_Linearised":
         engine, queries = self._engine, self._queries
         network = engine.fit.objective.network
 
@@ -146,21 +157,41 @@ class _Linearised(Question):
     """A measure known by its value and its gradient, asked `count` times."""
 
     def __init__(self, engine: Engine, name: str, value: Tensor, gradient: Tensor, count: int) -> None:
-        self.name, self._engine, self._value, self._gradient, self.count = (
-            name,
-            engine,
-            value,
-            gradient,
-            count,
-        )
+        self._engine, self.name, self.value, self.gradient, self.count = engine, name, value, gradient, count
 
     def map(self, work: Callable[[Posed], T], query_bytes: int) -> Iterator[T]:
-        gradients = as_gradients(self._engine.given.layout, self._gradient[None])
-        result = work(Posed(self._value[None], None, gradients, lambda at: (at.theta @ self._gradient)[None]))
+        gradients = as_gradients(self._engine.given.layout, self.gradient[None])
+        result = work(Posed(self.value[None], None, gradients, lambda at: (at.theta @ self.gradient)[None]))
         return (result for _ in range(self.count))
 
-    def mean(self) -> Question:
-        return _Linearised(self._engine, self.name, self._value, self._gradient, 1)
+    def values_under(self, network: Network) -> Iterator[Tensor]:
+        yield (network.theta @ self.gradient).expand(self.count)
+
+    def mean(self) -> "_Linearised":
+        return _Linearised(self._engine, self.name, self.value, self.gradient, 1)
+
+
+class RunningMean:
+    """The mean of a measure over queries that arrive in parts."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._name, self._count = engine, "", 0
+        self._value: Tensor | int = 0
+        self._gradient: Tensor | int = 0
+
+    def add(self, question: Question) -> None:
+        if self._name not in ("", question.name):
+            raise InvalidArgument("either all queries of an aggregate need targets, or none")
+        mean = question.mean()
+        self._name, self._count = question.name, self._count + question.count
+        self._value, self._gradient = (
+            self._value + question.count * mean.value,
+            self._gradient + question.count * mean.gradient,
+        )
+
+    def question(self) -> Question:
+        value, gradient = (torch.as_tensor(x / self._count) for x in (self._value, self._gradient))
+        return _Linearised(self._engine, self._name, value, gradient, 1)
 
 
 def _about_parameter(engine: Engine, element: ParameterElement, count: int) -> Question:

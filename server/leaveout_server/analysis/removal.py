@@ -9,7 +9,6 @@ from torch import Tensor
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.curvature.minimise import Problems, minimise
-from leaveout_server.curvature.objective import Kept
 
 NO_MINIMUM = "the refit did not converge; without these rows the objective may have no minimum, so add a penalty"
 NO_SOLUTION = "conjugate gradients did not converge on the Newton step; raise the damping"
@@ -17,9 +16,9 @@ REFIT_TOLERANCE = 1e-9
 _MOST_NEWTON_PRODUCTS = 500
 
 
-def newton_by_products(fit: Fit, gradients: Tensor, kept: Kept) -> tuple[Tensor, Tensor]:
+def newton_by_products(fit: Fit, gradients: Tensor, removed: Tensor) -> tuple[Tensor, Tensor]:
     """The Newton steps where the inverse is only approximate, and which of them were solved for."""
-    solution = fit.refine(gradients, _MOST_NEWTON_PRODUCTS, kept)
+    solution = fit.refine(gradients, _MOST_NEWTON_PRODUCTS, removed)
     return solution.vectors, solution.residuals <= 1e-3
 
 
@@ -64,13 +63,13 @@ def _along(directions: Tensor, gains: Tensor, vectors: Tensor) -> Tensor:
 
 def refit(
     engine: Engine,
-    kept: Kept,
+    removed: Tensor,
     losses: Tensor,
     gradients: Tensor,
     precondition: Callable[[Tensor, Tensor], Tensor],
     tolerance: float,
 ) -> tuple[Tensor, Tensor]:
-    """Minimises the objective without each problem's rows. Returns the steps, and which converged.
+    """Minimises the objective without each line of `removed`. Returns the steps, and which converged.
 
     `losses` and `gradients` are the removed rows' own, with w/n.
     """
@@ -81,7 +80,7 @@ def refit(
 
     def evaluate(thetas: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
         # At an optimum the slope and the damping are zero, and this is the objective itself.
-        values, slopes = objective.value_and_gradient(thetas, lambda numbers: kept(which, numbers))
+        values, slopes = objective.value_and_gradient(thetas, removed[which.cpu()])
         moved = thetas - start
         pull = fit.damping * moved
         return values + torch.linalg.vecdot(pull / 2 - known["slope"], moved), slopes - known["slope"] + pull

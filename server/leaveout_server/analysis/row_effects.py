@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.analysis.influence import to_host
+from leaveout_server.analysis.influence import marked, to_host
 from leaveout_server.analysis.removal import refit
 from leaveout_server.curvature.minimise import HISTORY
-from leaveout_server.curvature.objective import Kept, by_row
 from leaveout_server.graph.rows import Batch
 
 MOST_OUTPUTS = 65536
@@ -41,11 +40,8 @@ def row_effects(
 ) -> RowEffects:
     """Moves results to the host, with NaN for the rows that a reason applies to."""
     overflowed = ~(loo_losses + outputs.reshape(len(batch), -1).sum(1)).isfinite()
-    rows, undefined = batch.numbers.numpy(), dict[int, str]()
-    for reason, applies in {"the estimate overflows; use the method 'refit'": overflowed, **reasons}.items():
-        undefined |= dict.fromkeys(rows[to_host(applies)].tolist(), reason)
-        loo_losses = loo_losses.masked_fill(applies, torch.nan)
-        outputs = outputs.masked_fill(by_row(applies, outputs), torch.nan)
+    rows, reasons = batch.numbers.numpy(), {"the estimate overflows; use the method 'refit'": overflowed, **reasons}
+    undefined, (loo_losses, outputs) = marked(reasons, rows, loo_losses, outputs)
     kept_outputs = to_host(outputs) if outputs[0].numel() <= MOST_OUTPUTS else None
     return RowEffects(
         rows,
@@ -56,11 +52,6 @@ def row_effects(
         to_host(methods),
         undefined,
     )
-
-
-def all_but(removed: Tensor) -> Kept:
-    """Which rows each problem keeps, when each removes one."""
-    return lambda which, numbers: removed[which.cpu(), None] != numbers
 
 
 def refit_each(
@@ -77,9 +68,14 @@ def refit_each(
     losses = objective.loss.values(outputs, batch) * batch.weights
 
     def some(places: Tensor) -> tuple[Tensor, Tensor]:
-        kept = all_but(batch.numbers[places.cpu()])
+        removed = batch.numbers[places.cpu(), None]
         return refit(
-            engine, kept, losses[places], gradients[places], lambda x, which: precondition(x, places[which]), tolerance
+            engine,
+            removed,
+            losses[places],
+            gradients[places],
+            lambda x, which: precondition(x, places[which]),
+            tolerance,
         )
 
     together = min(512, objective.rows.fitting((3 * HISTORY + 12) * objective.theta.nbytes))

@@ -15,7 +15,7 @@ from leaveout_server.curvature.conjugate_gradients import Solution, conjugate_gr
 from leaveout_server.curvature.dense import DenseInverse
 from leaveout_server.curvature.ekfac import KroneckerInverse, describe, eigendecompose
 from leaveout_server.curvature.inverse import Inverse
-from leaveout_server.curvature.objective import Kept, Objective
+from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.optimum import Space, find_optimum, gauss_newton_space, in_row_space
 from leaveout_server.curvature.penalty import Guess, guess_penalties
 from leaveout_server.curvature.row_space import RowSpaceInverse
@@ -62,15 +62,15 @@ class Fit:
     def digest(self) -> str:
         return digest(self.state())
 
-    def refine(self, gradients: Tensor, most_steps: int, kept: Kept | None = None) -> Solution:
-        """Solves with the true curvature, which `inverse` inverts or approximates, of the rows that are `kept`."""
+    def refine(self, gradients: Tensor, most_steps: int, removed: Tensor | None = None) -> Solution:
+        """Solves with the true curvature, which `inverse` inverts or approximates, less each line of `removed`."""
         objective = self.objective
 
         def multiply(directions: Tensor, which: Tensor) -> Tensor:
             if self.at_optimum:
                 product = objective.hessian_product(directions)
             else:
-                product = objective.gauss_newton_product(directions, kept and functools.partial(kept, which))
+                product = objective.gauss_newton_product(directions, None if removed is None else removed[which.cpu()])
             return product + (objective.l2 + self.damping) * directions
 
         return conjugate_gradients(multiply, self.inverse.solve, gradients, most_steps)
@@ -128,7 +128,9 @@ def exact_is_affordable(objective: Objective, budget: int) -> bool:
 
 def load_or_fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
     """`objective` is at the given weights, without its penalty."""
-    state = shelved(shelf, "curvature", lambda: _fit(objective, settings, shelf).state())
+    state = shelved(
+        shelf, f"{'exact' if settings.exact else 'ekfac'}:curvature", lambda: _fit(objective, settings, shelf).state()
+    )
     shelf.drop("bases")
 
     def section(prefix: str) -> Tensors:

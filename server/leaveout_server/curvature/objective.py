@@ -11,8 +11,13 @@ from leaveout_server.graph.network import Network, backward
 from leaveout_server.graph.rows import Batch, Rows, seeded_signs
 from leaveout_server.graph.terms import Gradients
 
-# For the positions of some problems and some row numbers, which rows each problem keeps: [problems, rows].
-Kept = Callable[[Tensor, Tensor], Tensor]
+
+def kept(removed: Tensor, numbers: Tensor) -> Tensor:
+    """Which of the rows `numbers` each problem keeps. `removed` has a sorted line for each."""
+    if removed.shape[1] == 1:
+        return removed != numbers
+    places = torch.searchsorted(removed, numbers.repeat(len(removed), 1)).clamp_max(removed.shape[1] - 1)
+    return removed.gather(1, places) != numbers
 
 
 def by_row(values: Tensor, like: Tensor) -> Tensor:
@@ -83,34 +88,32 @@ class Objective:
         return trace.gradients(roots * by_row(batch.weights.sqrt(), roots))
 
     def loss_and_gradient(
-        self, thetas: Tensor, kept: Callable[[Tensor], Tensor] | None = None, numbers: Tensor | None = None
+        self, thetas: Tensor, removed: Tensor | None = None, numbers: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Σ (w/n) loss and its gradient at each of [r, parameters].
 
-        The sum is over the rows `numbers`, less those that `kept` (row numbers to [r, rows]) rules out.
+        The sum is over the rows `numbers`, less each one's line of `removed`.
         """
 
         def work(batch: Batch) -> tuple[Tensor, Tensor]:
             live = thetas.detach().requires_grad_()
             outputs = self.network.outputs_at(live, batch)
             losses = torch.vmap(lambda each: self.loss.values(each, batch))(outputs)
-            if kept is not None:
-                losses = torch.where(kept(batch.numbers).to(losses.device), losses, 0)
+            if removed is not None:
+                losses = torch.where(kept(removed, batch.numbers).to(losses.device), losses, 0)
             totals = losses @ batch.weights
             return totals.detach(), backward(totals, [live], torch.ones_like(totals))[0]
 
         values, gradients = self.rows.sum(work, self.pass_bytes(len(thetas)), numbers)
         return values, gradients
 
-    def value_and_gradient(
-        self, thetas: Tensor, kept: Callable[[Tensor], Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def value_and_gradient(self, thetas: Tensor, removed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """As `loss_and_gradient`, with the penalty."""
-        values, gradients = self.loss_and_gradient(thetas, kept)
+        values, gradients = self.loss_and_gradient(thetas, removed)
         pull = self.l2 * thetas
         return values + (pull * thetas).sum(1) / 2, gradients + pull
 
-    def gauss_newton_product(self, directions: Tensor, kept: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    def gauss_newton_product(self, directions: Tensor, removed: Tensor | None = None) -> Tensor:
         """The mean loss's Gauss-Newton matrix, without the penalty, times each of [q, parameters]."""
 
         def work(batch: Batch) -> list[Tensor]:
@@ -126,7 +129,9 @@ class Objective:
                 change = backward(pulled, [probe], direction, retain=True)[0]
                 return backward(outputs, [live], curvature(change) * by_row(weights, outputs), retain=True)[0]
 
-            weights = batch.weights if kept is None else batch.weights * kept(batch.numbers).to(batch.weights)
+            weights = (
+                batch.weights if removed is None else batch.weights * kept(removed, batch.numbers).to(batch.weights)
+            )
             return [_for_each(multiply, directions, weights.expand(len(directions), -1))]
 
         return self.rows.sum(work, self.pass_bytes(2 + len(directions)))[0]

@@ -50,6 +50,10 @@ class Loss:
         """Refuses targets that do not suit the outputs."""
         raise NotImplementedError
 
+    def prediction(self, outputs: Tensor) -> Tensor:
+        """In the targets' unit, where there is one target for each output."""
+        return outputs
+
     def rank(self, output_shape: torch.Size) -> int:
         """The number of columns of the root."""
         return output_shape.numel()
@@ -122,6 +126,9 @@ class BinaryCrossEntropy(_Elementwise):
     def _second_derivative(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()
 
+    def prediction(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
     def check(self, outputs: Tensor, batch: Batch) -> None:
         super().check(outputs, batch)
         targets = targets_of(batch)
@@ -136,6 +143,9 @@ class Poisson(_Elementwise):
         return outputs.exp() - targets * outputs
 
     def _second_derivative(self, outputs: Tensor) -> Tensor:
+        return outputs.exp()
+
+    def prediction(self, outputs: Tensor) -> Tensor:
         return outputs.exp()
 
     def check(self, outputs: Tensor, batch: Batch) -> None:

@@ -219,6 +219,12 @@ class Trace:
         values = function(self._live)
         return values.detach(), self._gradients([(values, torch.ones_like(values))])
 
+    def linear_inputs(self) -> list[Tensor]:
+        """What each scored linear layer was first given, in the model's order: [rows, positions, width]."""
+        firsts = (records[0] for records in self._records.values() if records)
+        linear = (record.input for record in firsts if record.window is None and record.padding_id is None)
+        return [x.reshape(len(x), -1, x.shape[-1]) for x in linear]
+
     def uses(self, cotangents: Tensor) -> Iterator[tuple[Layer, Outer | Lookup]]:
         """For one cotangent of each row, the gradient through each use of each fast layer."""
         uses = [(x, record) for x in self._layout.layers if x.fast for record in self._records[x.weight]]

@@ -51,6 +51,20 @@ class RowSource(Protocol):
         """With `cut`, padding that all these rows have is left off."""
 
 
+class Chosen:
+    """Some of a RowSource's rows, numbered from 0. Their batches keep their own numbers and weights."""
+
+    def __init__(self, source: RowSource, numbers: Tensor) -> None:
+        self._source, self._numbers = source, numbers
+        self.lengths = None if source.lengths is None else source.lengths[numbers]
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def take(self, numbers: Tensor, cut: bool = False) -> Batch:
+        return self._source.take(self._numbers[numbers], cut)
+
+
 class Pacer(Protocol):
     def pause(self, stage: str = "", done: int = 0, total: int = 0) -> None:
         """Reports progress and lets other work run. Raises if this work is no longer wanted."""

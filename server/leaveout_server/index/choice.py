@@ -6,6 +6,7 @@ from leaveout_server.index.factored import FactoredIndex
 from leaveout_server.index.sketch import SketchIndex
 from leaveout_server.index.whole import WholeIndex
 
+INDEXES: dict[str, type[Index]] = {index.kind: index for index in (WholeIndex, FactoredIndex, SketchIndex)}
 # Beyond this, large gradients take longer to build, cache and scan than a shortlist takes to rescore.
 _MOST_UNSKETCHED_BYTES = 2**31
 

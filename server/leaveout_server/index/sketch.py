@@ -126,6 +126,9 @@ class SketchIndex(Index):
         directions = self._inverse.solve_rows(queries, self._objective.network.layout)[:, 0]
         return scores_along(self._objective, directions, candidates)
 
+    def self_influence(self) -> Tensor:
+        return self._lengths.square()
+
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
         numbers = self._objective.rows.numbers() if candidates is None else candidates
         if len(numbers) <= 2 * (count + _CAUTION.first):

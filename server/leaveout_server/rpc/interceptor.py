@@ -1,33 +1,37 @@
-"""The one interceptor: tokens, admission, status codes and request metrics."""
+"""The one interceptor: tokens, admission, status codes, request metrics and the log of calls."""
 
 import errno
-import hmac
 import logging
-import threading
+import re
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from leaveout import errors
+from leaveout.limits import RETRY_AFTER
 from leaveout_server.graph.rows import is_out_of_memory
+from leaveout_server.rpc.access import Admissions, Seat, Tokens
 from leaveout_server.runtime.metrics import Metrics
 
 _HEALTH = "grpc.health.v1.Health"
 _LONGEST_MESSAGE = 2000  # a status travels in a header
-_KINDS: dict[tuple[bool, bool], tuple[str, str, Callable[..., Any]]] = {
-    (False, False): ("unary", "unary_unary", grpc.unary_unary_rpc_method_handler),
-    (False, True): ("server_stream", "unary_stream", grpc.unary_stream_rpc_method_handler),
-    (True, False): ("client_stream", "stream_unary", grpc.stream_unary_rpc_method_handler),
-    (True, True): ("bidi_stream", "stream_stream", grpc.stream_stream_rpc_method_handler),
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_KINDS = {
+    (False, False): ("unary", "unary_unary"),
+    (False, True): ("server_stream", "unary_stream"),
+    (True, False): ("client_stream", "stream_unary"),
+    (True, True): ("bidi_stream", "stream_stream"),
 }
 
 log = logging.getLogger(__name__)
 
 
-def _typed(error: Exception, context: grpc.ServicerContext) -> errors.Error:
+def _typed(error: Exception, context: grpc.ServicerContext, request_id: str) -> errors.Error:
     if not context.is_active() or isinstance(error, grpc.RpcError):
         late = (context.time_remaining() or 0) <= 0.01
         return errors.DeadlineExceeded("the deadline passed") if late else errors.Cancelled("the call was cancelled")
@@ -35,20 +39,33 @@ def _typed(error: Exception, context: grpc.ServicerContext) -> errors.Error:
         return error
     if is_out_of_memory(error):
         return errors.ResourceExhausted("the server ran out of memory; ask for less at once")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return errors.ResourceExhausted("the store's disk is full; delete models or enlarge it")
     if isinstance(error, RuntimeError) and "not implemented" in str(error):
         return errors.Unimplemented(f"PyTorch cannot do this for the model: {errors.first_line(error)}")
-    log.error("a call failed", exc_info=error)
-    return errors.Internal(f"the server failed with {type(error).__name__}; its log has the details")
+    log.error("a call failed", exc_info=error, extra={"fields": {"request_id": request_id}})
+    return errors.Internal(f"the server failed with {type(error).__name__}; its log has request {request_id}")
+
+
+def _received(messages: Iterator[bytes], parse: Callable[[bytes], Any], seat: Seat) -> Iterator[Any]:
+    while True:
+        seat.waiting_since = time.monotonic()
+        data = next(messages, None)
+        seat.waiting_since = None
+        if data is None:
+            return
+        try:
+            yield parse(data)
+        except DecodeError:
+            raise errors.InvalidArgument("the request is not a message of this method's type") from None
 
 
 class Interceptor(grpc.ServerInterceptor):
-    def __init__(self, metrics: Metrics, token: str | None, most_calls: int) -> None:
-        self._metrics = metrics
-        self._credential = token and f"Bearer {token}".encode()
-        self._admissions = threading.Semaphore(most_calls)
+    def __init__(self, metrics: Metrics, tokens: Tokens, most_calls: int) -> None:
+        self._metrics, self._tokens, self._admissions = metrics, tokens, Admissions(most_calls)
         self._handlers: dict[str, Any] = {}
+        metrics.calls.labels("in_progress").set_function(self._admissions.__len__)
+        metrics.calls.labels("limit").set(most_calls)
 
     def intercept_service(self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails) -> Any:
         if details.method not in self._handlers:
@@ -59,46 +76,53 @@ class Interceptor(grpc.ServerInterceptor):
             self._handlers[details.method] = self._wrap(handler, service, method)
         return self._handlers[details.method]
 
-    def _check_token(self, context: grpc.ServicerContext) -> None:
-        if self._credential:
-            offered = next((value for name, value in context.invocation_metadata() if name == "authorization"), "")
-            if not hmac.compare_digest(str(offered).encode(), self._credential):
-                raise errors.Unauthenticated("the token is missing or wrong; send 'authorization: Bearer TOKEN'")
-
     def _wrap(self, handler: Any, service: str, method: str) -> Any:
-        kind, attribute, make_handler = _KINDS[handler.request_streaming, handler.response_streaming]
+        """Every call is taken as a stream of requests, so that none is read before its caller is admitted."""
+        kind, attribute = _KINDS[handler.request_streaming, handler.response_streaming]
         behaviour, labels = getattr(handler, attribute), (kind, service, method)
         started, handling = self._metrics.started.labels(*labels), self._metrics.handling.labels(*labels)
 
         @contextmanager
-        def guarded(context: grpc.ServicerContext) -> Iterator[None]:
+        def guarded(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[tuple[Any, Seat]]:
             started.inc()
             # A stream that its reader abandons is closed without an exception.
-            code, start = "CANCELLED", time.perf_counter()
-            admitted = self._admissions.acquire(blocking=False)
+            code, start, metadata = "CANCELLED", time.perf_counter(), dict[str, Any](context.invocation_metadata())
+            offered = metadata.get("x-request-id", "")
+            request_id = offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(8)
+            context.set_trailing_metadata((("x-request-id", request_id),))
             try:
-                self._check_token(context)
-                if not admitted:
-                    raise errors.ResourceExhausted("the server has too many calls in progress; try again shortly")
-                yield
+                self._tokens.check(metadata.get("authorization", ""), method)
+                with self._admissions.seat(context) as seat:
+                    requests = _received(messages, handler.request_deserializer, seat)
+                    request = requests if handler.request_streaming else next(requests, None)
+                    if request is None:
+                        raise errors.InvalidArgument("the call has no request")
+                    yield request, seat
                 code = "OK"
             except Exception as error:
-                failure = _typed(error, context)
+                failure = _typed(error, context, request_id)
                 code = failure.code
+                if isinstance(failure, errors.Overloaded):
+                    context.set_trailing_metadata((("x-request-id", request_id), (RETRY_AFTER, "100")))
                 context.abort(grpc.StatusCode[code], str(failure)[:_LONGEST_MESSAGE])
             finally:
-                if admitted:
-                    self._admissions.release()
-                handling.observe(time.perf_counter() - start)
+                seconds = time.perf_counter() - start
+                handling.observe(seconds)
                 self._metrics.handled.labels(*labels, code).inc()
+                fields = {"request_id": request_id, "method": method, "code": code, "seconds": round(seconds, 4)}
+                log.info("call", extra={"fields": fields})
 
-        def respond(request: Any, context: grpc.ServicerContext) -> Any:
-            with guarded(context):
+        def respond(messages: Iterator[bytes], context: grpc.ServicerContext) -> Any:
+            with guarded(messages, context) as (request, _):
                 return behaviour(request, context)
 
-        def stream(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
-            with guarded(context):
-                yield from behaviour(request, context)
+        def stream(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[Any]:
+            with guarded(messages, context) as (request, seat):
+                for reply in behaviour(request, context):
+                    seat.waiting_since = time.monotonic()
+                    yield reply
+                    seat.waiting_since = None
 
-        wrapped = stream if handler.response_streaming else respond
-        return make_handler(wrapped, handler.request_deserializer, handler.response_serializer)
+        if handler.response_streaming:
+            return grpc.stream_stream_rpc_method_handler(stream, None, handler.response_serializer)
+        return grpc.stream_unary_rpc_method_handler(respond, None, handler.response_serializer)

@@ -1,17 +1,22 @@
 """Checks the parts of a request, and turns them into the engine's terms."""
 
 from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from google.protobuf.message import Message
 
 from leaveout.errors import InvalidArgument
 from leaveout.v1 import influence_service_pb2 as pb
+from leaveout.v1.data_pb2 import Examples, RowSet
 from leaveout_server.analysis.influence import Options
 from leaveout_server.analysis.question import MeasureChoice, ParameterElement, Question, ask
 from leaveout_server.analysis.removal import Method
 from leaveout_server.index.base import Select
 from leaveout_server.runtime.build import Served
+from leaveout_server.runtime.contents import Contents
+from leaveout_server.storage.blocks import Block
 
 _DEFAULT_TOP_K = 10
 _SELECTS = {
@@ -22,8 +27,8 @@ _SELECTS = {
 }
 
 
-def row_numbers(rows: pb.RowSet, served: Served) -> torch.Tensor:
-    numbers, count = np.array(rows.rows, dtype=np.int64), served.contents.count
+def row_numbers(rows: RowSet, contents: Contents) -> torch.Tensor:
+    numbers, count = np.array(rows.rows, dtype=np.int64), contents.count
     if (outside := numbers[(numbers < 0) | (numbers >= count)]).size:
         raise InvalidArgument(f"there is no training row {outside[0]}; the rows are 0 to {count - 1}")
     distinct, counts = np.unique(numbers, return_counts=True)
@@ -32,24 +37,32 @@ def row_numbers(rows: pb.RowSet, served: Served) -> torch.Tensor:
     return torch.from_numpy(numbers)
 
 
-def some_rows(rows: pb.RowSet, served: Served) -> torch.Tensor:
+def some_rows(rows: RowSet, contents: Contents) -> torch.Tensor:
     if not rows.rows:
         raise InvalidArgument("the list of rows is empty; name at least one")
-    return row_numbers(rows, served)
+    return row_numbers(rows, contents)
+
+
+def positive(request: Message, field: str) -> int | None:
+    """An optional count."""
+    value = getattr(request, field) if request.HasField(field) else None
+    if value is not None and value < 1:
+        raise InvalidArgument(f"{field} must be 1 or more, not {value}")
+    return value
 
 
 def options(request: pb.ScoreInfluenceRequest, served: Served) -> Options:
-    top_k = request.top_k if request.HasField("top_k") else _DEFAULT_TOP_K
-    if top_k < 1:
-        raise InvalidArgument(f"top_k must be 1 or more, not {top_k}")
+    top_k = positive(request, "top_k") or _DEFAULT_TOP_K
+    if request.all_scores and request.with_rows:
+        raise InvalidArgument("with_rows is for the top rows; fetch others with GetRows")
     if request.refine < 0:
         raise InvalidArgument(f"refine must be 0 or more, not {request.refine}")
     if request.select not in _SELECTS:
         raise InvalidArgument(f"{request.select} is not a value of Select")
     first = served.contents.blocks[0].inputs[0]
-    if request.tokens and (request.all_scores or first.ndim != (3 if first.dtype.kind == "f" else 2)):
+    if request.tokens and (request.all_scores or len(first.shape) != (3 if first.dtype.kind == "f" else 2)):
         raise InvalidArgument("token scores are for the top rows of a model whose first input is a sequence")
-    candidates = some_rows(request.candidates, served) if request.HasField("candidates") else None
+    candidates = some_rows(request.candidates, served.contents) if request.HasField("candidates") else None
     return Options(
         None if request.all_scores else top_k, _SELECTS[request.select], candidates, request.refine, request.tokens
     )
@@ -61,17 +74,28 @@ def method(value: int) -> Method:
     return Method(value)
 
 
-def _measure(measure: pb.Measure) -> MeasureChoice:
+def measure_choice(measure: pb.Measure) -> MeasureChoice:
     kind = measure.WhichOneof("kind")
     if kind == "parameter":
         return ParameterElement(measure.parameter.name, measure.parameter.index)
     return getattr(measure, kind) if kind else None
 
 
-def question(request: pb.ScoreInfluenceRequest | pb.Group, served: Served) -> Callable[[], Question]:
+class Asking(Protocol):
+    @property
+    def queries(self) -> Examples: ...
+
+    @property
+    def measure(self) -> pb.Measure: ...
+
+    def HasField(self, field_name: Any) -> bool: ...
+
+
+def queries(request: Asking, served: Served) -> Block | None:
+    return served.contents.queries(request.queries) if request.HasField("queries") else None
+
+
+def question(request: Asking, served: Served, default: MeasureChoice = None) -> Callable[[], Question]:
     """Decodes the queries here, and returns the rest of the work for the compute thread."""
-    contents, choice = served.contents, _measure(request.measure)
-    if not request.HasField("queries"):
-        return lambda: ask(served.engine, choice, None)
-    block = contents.signature.queries(request.queries, contents.blocks[0].targets)
-    return lambda: ask(served.engine, choice, served.query_rows(block))
+    choice, block = measure_choice(request.measure), queries(request, served)
+    return lambda: ask(served.engine, default if choice is None else choice, served.rows_of(block) if block else None)

@@ -7,42 +7,41 @@ import numpy as np
 
 from leaveout import tensors
 from leaveout.v1 import influence_service_pb2 as pb
-from leaveout.v1.data_pb2 import Tensor
+from leaveout_server.analysis.flips import Flip
 from leaveout_server.analysis.groups import GroupEffects
 from leaveout_server.analysis.influence import Influences
 from leaveout_server.analysis.row_effects import RowEffects
+from leaveout_server.analysis.suspects import Suspects
 from leaveout_server.runtime.build import Served
+from leaveout_server.runtime.records import Records
 
 _MESSAGE_BYTES = 2**20
 _REASON_BYTES = 256
 
 
-def _pieces(count: int, item_bytes: int) -> Iterator[slice]:
+def pieces(count: int, item_bytes: int) -> Iterator[slice]:
     size = max(1, _MESSAGE_BYTES // item_bytes)
     return (slice(start, start + size) for start in range(0, count, size))
 
 
 class Responses:
-    def __init__(self, served: Served, packed: bool) -> None:
-        self._served, self._packed = served, packed
-        self._ids, self._id_bytes = served.contents.ids, served.contents.longest_id
+    def __init__(self, served: Served, packed: bool, with_rows: bool = False) -> None:
+        self._served, self._packed, self._with_rows = served, packed, with_rows
+        self._records, self._id_bytes = Records(served.contents, packed), served.contents.longest_id
 
     def provenance(self, measure: str) -> pb.Provenance:
         return pb.Provenance(version=self._served.info.version, regime=self._served.info.regime, measure=measure)
 
-    def _ids_of(self, rows: np.ndarray) -> Tensor | None:
-        return None if self._ids is None else tensors.encode(self._ids[rows], self._packed)
-
-    def _labels(self, targets: np.ndarray) -> Tensor:
-        classes = self._served.contents.signature.classes
-        return tensors.encode(targets if classes is None else classes[targets.astype(np.int64)], packed=False)
+    def _entry_bytes(self, rows: np.ndarray) -> int:
+        """The most that one of these rows takes in a list of them."""
+        return 14 + self._id_bytes + (self._records.largest(np.unique(rows)) if self._with_rows else 0)
 
     def influences(self, found: Influences, first_query: int, measure: str) -> Iterator[pb.ScoreInfluenceResponse]:
-        entry_bytes = 8 if found.rows is None else 14 + self._id_bytes
+        entry_bytes = 8 if found.rows is None else self._entry_bytes(found.rows)
         entry_bytes += 0 if found.token_scores is None else 8 * found.token_scores.shape[2]
         message, size = pb.ScoreInfluenceResponse(provenance=self.provenance(measure)), 0
         for query, scores in enumerate(found.scores):
-            for piece in _pieces(len(scores), entry_bytes):
+            for piece in pieces(len(scores), entry_bytes):
                 part_bytes = len(scores[piece]) * entry_bytes + _REASON_BYTES
                 if size and size + part_bytes > _MESSAGE_BYTES:
                     yield message
@@ -51,7 +50,7 @@ class Responses:
                 result = message.results.add(
                     query=first_query + query,
                     value=found.values[query],
-                    target=None if found.targets is None else self._labels(found.targets[query : query + 1]),
+                    target=None if found.targets is None else self._records.labels(found.targets[query : query + 1]),
                     undefined=found.undefined.get(query, ""),
                     continues=piece.stop < len(scores),
                     rescored=found.rescored[query],
@@ -62,8 +61,10 @@ class Responses:
                     result.scores.extend(scores[piece].tolist())
                 if found.rows is not None:
                     result.rows.extend(found.rows[query, piece].tolist())
-                    if ids := self._ids_of(found.rows[query, piece]):
+                    if ids := self._records.ids(found.rows[query, piece]):
                         result.ids.CopyFrom(ids)
+                    if self._with_rows:
+                        result.data.CopyFrom(self._records.examples(found.rows[query, piece]))
                 if found.token_scores is not None:
                     result.token_scores.CopyFrom(tensors.encode(found.token_scores[query, piece], self._packed))
                 if solves := found.solves:
@@ -79,11 +80,11 @@ class Responses:
     def row_effects(self, found: RowEffects) -> Iterator[pb.RowEffects]:
         outputs = found.loo_outputs
         row_bytes = 32 + self._id_bytes + (0 if outputs is None else 8 * math.prod(outputs.shape[1:]))
-        for piece in _pieces(len(found.rows), row_bytes + _REASON_BYTES * bool(found.undefined)):
+        for piece in pieces(len(found.rows), row_bytes + _REASON_BYTES * bool(found.undefined)):
             rows = found.rows[piece].tolist()
             yield pb.RowEffects(
                 rows=rows,
-                ids=self._ids_of(found.rows[piece]),
+                ids=self._records.ids(found.rows[piece]),
                 loss=found.losses[piece].tolist(),
                 loo_loss=found.loo_losses[piece].tolist(),
                 loo_output=None if outputs is None else tensors.encode(outputs[piece], self._packed),
@@ -97,12 +98,39 @@ class Responses:
             method=pb.Method.ValueType(method),
             before=found.before.tolist(),
             change=found.change.tolist(),
-            targets=None if found.targets is None else self._labels(found.targets),
+            targets=None if found.targets is None else self._records.labels(found.targets),
             undefined={first_query + query: reason for query, reason in found.undefined.items()},
         )
 
     def parameter_change(self, name: str, change: np.ndarray, reason: str) -> Iterator[pb.ParameterChange]:
         flat = change.ravel()
-        for piece in _pieces(flat.size, 8):
+        for piece in pieces(flat.size, 8):
             part = tensors.encode(flat[piece], self._packed)
             yield pb.ParameterChange(name=name, shape=change.shape, change=part, undefined=reason)
+
+    def suspects(self, found: Suspects) -> Iterator[pb.Suspects]:
+        records, suggested = self._records, found.suggested
+        extra = 2 * _REASON_BYTES + (0 if suggested is None else 2 * suggested[0].nbytes)
+        for piece in pieces(len(found.rows), self._entry_bytes(found.rows) + extra):
+            rows = found.rows[piece]
+            yield pb.Suspects(
+                rows=rows.tolist(),
+                ids=records.ids(rows),
+                scores=found.scores[piece].tolist(),
+                targets=None if found.targets is None else records.labels(found.targets[piece]),
+                suggested=None if suggested is None else records.labels(suggested[piece]),
+                data=records.examples(rows) if self._with_rows else None,
+            )
+
+    def flip(self, found: Flip) -> Iterator[pb.Flip]:
+        for piece in pieces(max(1, len(found.rows)), self._entry_bytes(found.rows)):
+            yield pb.Flip(
+                rows=found.rows[piece].tolist(),
+                ids=self._records.ids(found.rows[piece]),
+                before=found.before,
+                after=found.after,
+                flipped=not found.reason,
+                method=pb.Method.ValueType(found.method.value),
+                target=None if found.target is None else self._records.labels(found.target),
+                reason=found.reason,
+            )

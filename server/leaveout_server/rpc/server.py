@@ -14,20 +14,27 @@ from grpc_reflection.v1alpha import reflection
 from leaveout.errors import InvalidArgument, Unavailable
 from leaveout.limits import LARGEST_REQUEST_BYTES
 from leaveout.v1 import influence_service_pb2_grpc, model_service_pb2_grpc
+from leaveout_server.rpc.access import Tokens
 from leaveout_server.rpc.influence import InfluenceService
 from leaveout_server.rpc.interceptor import Interceptor
 from leaveout_server.rpc.models import ModelService
 from leaveout_server.runtime.catalog import Catalog
 from leaveout_server.runtime.device import choose_device, host_bytes
 from leaveout_server.runtime.metrics import Metrics
+from leaveout_server.runtime.upkeep import Upkeep
 from leaveout_server.storage.cache import Cache
 from leaveout_server.storage.embedded import EmbeddedRedis
 from leaveout_server.storage.store import Store
 
 _SERVICES = ("leaveout.v1.InfluenceService", "leaveout.v1.ModelService")
-# Fewer calls are admitted than there are threads, so that health checks always find one.
-_MOST_CALLS = 128
-_THREADS = _MOST_CALLS + 16
+# Fewer calls are admitted than there are threads, so that health checks and refusals always find one.
+_SPARE_THREADS = 32
+_OPTIONS = [
+    ("grpc.max_receive_message_length", LARGEST_REQUEST_BYTES),
+    ("grpc.so_reuseport", 0),  # or a second server would silently take half of the calls
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+]
 
 
 @dataclass(frozen=True)
@@ -35,13 +42,20 @@ class Config:
     listen: str
     store: Path
     metrics: str | None = None
+    health: str | None = None
     redis: str | None = field(default=None, repr=False)
+    redis_password: str | None = field(default=None, repr=False)
     device: str = "auto"
     memory: int | None = None
     token: str | None = field(default=None, repr=False)
+    read_token: str | None = field(default=None, repr=False)
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    tls_client_ca: Path | None = None
     allow_unauthenticated: bool = False
+    max_calls: int = 128
+    max_upload: int = 2**40
+    keep_versions: int | None = None
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -61,16 +75,38 @@ def _is_local(address: str) -> bool:
         return host == "localhost"
 
 
+def _credentials(config: Config) -> grpc.ServerCredentials | None:
+    if not (config.tls_cert and config.tls_key):
+        return None
+    callers = config.tls_client_ca.read_bytes() if config.tls_client_ca else None
+    pair = config.tls_key.read_bytes(), config.tls_cert.read_bytes()
+    return grpc.ssl_server_credentials([pair], callers, require_client_auth=callers is not None)
+
+
+def _start(server: grpc.Server, address: str, credentials: grpc.ServerCredentials | None, stack: ExitStack) -> str:
+    """Returns the address, with the port that was chosen for a 0."""
+    host = None if address.startswith("unix:") else _host_and_port(address)[0]
+    try:
+        port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+    except RuntimeError:
+        causes = "the port is free" + " and that the key matches the certificate" * bool(credentials)
+        raise Unavailable(f"cannot listen on {address}; check that {causes}") from None
+    server.start()
+    stack.callback(lambda: server.stop(None).wait())
+    return f"{host}:{port}" if host else address
+
+
 class Server:
     """Serves from the moment it is made until `close`."""
 
     def __init__(self, config: Config) -> None:
-        if not (_is_local(config.listen) or config.token or config.allow_unauthenticated):
+        self._tokens = Tokens(config.token, config.read_token)
+        if not (_is_local(config.listen) or self._tokens or config.tls_client_ca or config.allow_unauthenticated):
             raise InvalidArgument(
                 f"listening on {config.listen} would open the training rows to the network; "
-                "set --token, or --allow-unauthenticated"
+                "set --token or --tls-client-ca, or else --allow-unauthenticated"
             )
-        if bool(config.tls_cert) != bool(config.tls_key):
+        if bool(config.tls_cert) != bool(config.tls_key) or (config.tls_client_ca and not config.tls_key):
             raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
         self.device, self.metrics = choose_device(config.device, config.memory), Metrics()
         self.metrics_address: str | None = None
@@ -79,7 +115,7 @@ class Server:
             if config.metrics:
                 self._serve_metrics(config.metrics, stack)
             self._serve(config, catalog, stack)
-            catalog.resume_builds()
+            stack.callback(Upkeep(catalog).close)
             self._running = stack.pop_all()
 
     def _open_catalog(self, config: Config, stack: ExitStack) -> Catalog:
@@ -88,9 +124,13 @@ class Server:
             embedded = EmbeddedRedis(host_bytes() // 4)
             stack.callback(embedded.close)
             url = embedded.url
-        cache = Cache(url, lambda kind: self.metrics.redis_faults.labels(kind).inc())
+        cache = Cache(
+            url,
+            lambda kind: self.metrics.redis_faults.labels(kind).inc(),
+            config.redis_password if config.redis else None,
+        )
         stack.callback(cache.close)
-        catalog = Catalog(store, cache, self.device, self.metrics)
+        catalog = Catalog(store, cache, self.device, self.metrics, config.keep_versions)
         stack.callback(catalog.close)
         return catalog
 
@@ -108,33 +148,29 @@ class Server:
 
     def _serve(self, config: Config, catalog: Catalog, stack: ExitStack) -> None:
         self._grpc = server = grpc.server(
-            stack.enter_context(ThreadPoolExecutor(_THREADS, "leaveout-rpc")),
-            interceptors=[Interceptor(self.metrics, config.token, _MOST_CALLS)],
-            # With so_reuseport, a second server would silently take half of the calls.
-            options=[("grpc.max_receive_message_length", LARGEST_REQUEST_BYTES), ("grpc.so_reuseport", 0)],
+            stack.enter_context(ThreadPoolExecutor(config.max_calls + _SPARE_THREADS, "leaveout-rpc")),
+            interceptors=[Interceptor(self.metrics, self._tokens, config.max_calls)],
+            options=_OPTIONS,
         )
         influence_service_pb2_grpc.add_InfluenceServiceServicer_to_server(
             InfluenceService(catalog, self.metrics), server
         )
-        model_service_pb2_grpc.add_ModelServiceServicer_to_server(ModelService(catalog, self.metrics), server)
+        model_service_pb2_grpc.add_ModelServiceServicer_to_server(
+            ModelService(catalog, self.metrics, config.max_upload), server
+        )
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         for service in _SERVICES:
             self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
         reflection.enable_server_reflection((*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
-        try:
-            if config.tls_cert and config.tls_key:
-                pair = (config.tls_key.read_bytes(), config.tls_cert.read_bytes())
-                port = server.add_secure_port(config.listen, grpc.ssl_server_credentials([pair]))
-            else:
-                port = server.add_insecure_port(config.listen)
-        except RuntimeError:
-            causes = "the port is free" + " and that the key matches the certificate" * bool(config.tls_key)
-            raise Unavailable(f"cannot listen on {config.listen}; check that {causes}") from None
-        unix = config.listen.startswith("unix:")
-        self.address = config.listen if unix else f"{_host_and_port(config.listen)[0]}:{port}"
-        server.start()
-        stack.callback(lambda: server.stop(None).wait())
+        self.address = _start(server, config.listen, _credentials(config), stack)
+        self.health_address: str | None = None
+        if config.health:
+            # Kubernetes' probes speak no TLS.
+            threads = stack.enter_context(ThreadPoolExecutor(4, "leaveout-health"))
+            probed = grpc.server(threads, options=[("grpc.so_reuseport", 0)])
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, probed)
+            self.health_address = _start(probed, config.health, None, stack)
 
     def close(self, grace_seconds: float = 0) -> None:
         """Lets calls in progress finish for that long."""

@@ -59,13 +59,11 @@ def assemble(
     return Assembly(Objective(network, loss, rows, network.theta.new_zeros(())), measures)
 
 
-def with_curvature(
-    spec: pb.ModelSpec, assembled: Callable[[torch.dtype], Assembly], budget: int
-) -> tuple[Assembly, bool]:
+def with_curvature(asked: int, assembled: Callable[[torch.dtype], Assembly], budget: int) -> tuple[Assembly, bool]:
     """The assembly in the precision that its curvature needs, and whether that is exact."""
-    if spec.curvature != pb.CURVATURE_EXACT:
+    if asked != pb.CURVATURE_EXACT:
         single = assembled(torch.float32)
-        if spec.curvature == pb.CURVATURE_EKFAC or not exact_is_affordable(single.objective, budget):
+        if asked == pb.CURVATURE_EKFAC or not exact_is_affordable(single.objective, budget):
             return single, False
         del single
     return assembled(torch.float64), True

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from leaveout import tensors
-from leaveout.errors import ResourceExhausted
+from leaveout.errors import InvalidArgument, ResourceExhausted
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import REGIME_OPTIMUM, REGIME_PROXIMAL
 from leaveout_server.analysis.engine import Engine
@@ -16,7 +16,7 @@ from leaveout_server.curvature.objective import Objective
 from leaveout_server.graph import losses
 from leaveout_server.graph.checks import largest_batch
 from leaveout_server.graph.rows import Pacer, Rows, Shelf
-from leaveout_server.index.choice import choose_index
+from leaveout_server.index.choice import INDEXES, choose_index
 from leaveout_server.index.tables import Space
 from leaveout_server.runtime.assembly import Assembly, assemble, with_curvature
 from leaveout_server.runtime.contents import Contents
@@ -35,9 +35,9 @@ class Served:
     contents: Contents
     info: pb.ModelInfo
 
-    def query_rows(self, block: Block) -> Rows:
+    def rows_of(self, *blocks: Block, noun: str = "query") -> Rows:
         objective = self.engine.fit.objective
-        return objective.rows.over(BlockRows([block], None, "query", objective.theta.dtype, objective.theta.device))
+        return objective.rows.over(BlockRows(blocks, None, noun, objective.theta.dtype, objective.theta.device))
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ class Builder:
     metrics: Metrics
     make_room: Callable[[int], None]
 
-    def build(self, key: Key, contents: Contents, shelf: Shelf) -> Served:
+    def build(self, key: Key, contents: Contents, shelf: Shelf, earlier: pb.ModelInfo | None) -> Served:
+        """A version keeps the kinds of curvature and index of any `earlier` build, whatever this server's budget."""
         spec, device, stage = contents.spec, self.device, self.metrics.stages.labels
 
         def assembled(dtype: torch.dtype) -> Assembly:
@@ -57,9 +58,12 @@ class Builder:
             return assemble(spec, contents.finite_weights(), rows, dtype, device.torch)
 
         with stage("load").time():
-            (objective, measures), exact = with_curvature(spec, assembled, device.budget)
+            (objective, measures), exact = with_curvature((earlier or spec).curvature, assembled, device.budget)
             objective.rows.working_bytes = device.working_bytes(objective.network.bytes)
             objective.rows.largest_batch = largest_batch(objective.network, objective.loss, objective.rows)
+        classes, labels = _class_count(objective), contents.signature.classes
+        if labels is not None and len(labels) != classes:
+            raise InvalidArgument(f"{len(labels)} labels are named as `classes`, but the model chooses among {classes}")
         if reason := refusal(objective, exact, device):
             raise ResourceExhausted(reason)
         self.make_room(build_bytes(objective, exact))
@@ -67,10 +71,10 @@ class Builder:
         with stage("curvature").time():
             fit = load_or_fit(objective, Settings(exact, l2, spec.damping if spec.HasField("damping") else None), shelf)
         with stage("index").time():
-            kind = choose_index(objective, exact, device.index_bytes)
+            kind = INDEXES[earlier.index] if earlier else choose_index(objective, exact, device.index_bytes)
             self.make_room(min(device.index_bytes, len(objective.rows) * kind.row_bytes(objective)))
             index = kind(fit, Space(shelf, device.index_bytes, device.overflow_bytes))
-        engine = Engine(objective.network, fit, index, measures, _class_count(objective))
+        engine = Engine(objective.network, fit, index, measures, classes)
         return Served(engine, contents, self._describe(key, contents, engine))
 
     def _describe(self, key: Key, contents: Contents, engine: Engine) -> pb.ModelInfo:

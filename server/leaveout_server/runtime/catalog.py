@@ -1,12 +1,14 @@
 """The registered models: which version a name means, which are being built, and which are on the device."""
 
 import copy
+import gc
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import asdict
 
 from leaveout.errors import (
     DataLoss,
@@ -37,7 +39,8 @@ log = logging.getLogger(__name__)
 
 
 class Catalog:
-    def __init__(self, store: Store, cache: Cache, device: Device, metrics: Metrics) -> None:
+    def __init__(self, store: Store, cache: Cache, device: Device, metrics: Metrics, keep_versions: int | None) -> None:
+        self._keep_versions = keep_versions
         self.store, self._cache, self.device, self._metrics = store, cache, device, metrics
         self._compute = compute_thread()
         self._builder = Builder(device, self._compute, metrics, self._make_room)
@@ -46,11 +49,20 @@ class Catalog:
         self._loaded: OrderedDict[Key, tuple[Served, int]] = OrderedDict()  # least recently used first
         self._loading: dict[Key, Job[Served]] = {}
         self._refused: OrderedDict[Key, Error] = OrderedDict()
+        self._cached: set[Key] = set()  # what this replica has used in its Redis, which may be its own
+        self._failed: set[Key] = set()  # not to be taken up again unasked
         self._closed = False
         self._hits, self._misses = (metrics.lookups.labels("device", result) for result in ("hit", "miss"))
         metrics.loaded_models.set_function(lambda: len(self._loaded))
         metrics.device_memory.labels("models").set_function(self._held_bytes)
         metrics.device_memory.labels("budget").set(device.budget)
+        self.measure()
+
+    def measure(self) -> None:
+        disk = self.store.disk()
+        self._metrics.store_bytes.labels("free").set(disk.free)
+        self._metrics.store_bytes.labels("total").set(disk.total)
+        self._metrics.redis_up.set(self._cache.is_up())
 
     def register(self, name: str, upload: Upload) -> ModelInfo:
         key = self.store.key_for(name, upload.spec)
@@ -65,10 +77,13 @@ class Catalog:
         self._load(key, BUILD_PATIENCE_SECONDS, uploaded=True)
         return info
 
-    def resume_builds(self) -> None:
-        """Takes up the builds that an earlier process did not finish."""
-        for key in self._keys():
-            if self.store.ready_info(key) is None:
+    def unfinished(self) -> set[Key]:
+        return {key for key in self._keys() if self.store.ready_info(key) is None} - self._failed
+
+    def resume_builds(self, keys: Iterable[Key]) -> None:
+        """Takes up the builds that no live process is at."""
+        for key in keys:
+            if key not in self._loading and not self._cache.is_leased(prefix_of(key)):
                 self._load(key, BUILD_PATIENCE_SECONDS)
 
     def resolve(self, ref: ModelRef, ready: bool = True) -> Key:
@@ -98,6 +113,10 @@ class Catalog:
             self.store.spec(key)  # raises NotFound unless the version is there without its blobs
             raise DataLoss(f"the store has lost a blob of {key.name!r}; register it again") from None
 
+    def contents(self, key: Key) -> Contents:
+        entry = self._loaded.get(key)
+        return entry[0].contents if entry and self.store.has(key) else self._contents(key)
+
     def info(self, key: Key) -> ModelInfo:
         return self.store.ready_info(key) or self._contents(key).describe(key)
 
@@ -108,7 +127,15 @@ class Catalog:
 
     def served(self, ref: ModelRef, wanted: Callable[[], bool]) -> Served:
         """The version on the device. Waits for it to be loaded or built."""
-        key = self.resolve(ref)
+        while True:
+            key = self.resolve(ref)
+            try:
+                return self._served(key, wanted)
+            except NotFound:
+                if ref.version or self.resolve(ref) == key:  # otherwise a newer version has just replaced it
+                    raise
+
+    def _served(self, key: Key, wanted: Callable[[], bool]) -> Served:
         with self._lock:
             entry = self._loaded.get(key)
             if entry and self.store.has(key):
@@ -145,7 +172,10 @@ class Catalog:
                 entry, job = self._loaded.get(key), self._loading[key]
             job.wanted = lambda: self._still_wanted(key)
             first = self.store.ready_info(key) is None
-            return entry[0] if entry and not first else self._build_anew(key, first and uploaded)
+            served = entry[0] if entry and not first else self._build_anew(key, first and uploaded)
+            if self._keep_versions and (first or uploaded):
+                self._compute.wait(self._helpers.submit(self._prune, key.name))
+            return served
         finally:
             with self._lock:
                 del self._loading[key]
@@ -160,13 +190,15 @@ class Catalog:
     def _build_anew(self, key: Key, on_trial: bool) -> Served:
         contents = self._compute.wait(self._helpers.submit(self._contents, key))
         shelf = CacheShelf(self._cache, key, self.device.torch, self._helpers, self._metrics)
+        self._cached.add(key)
         try:
-            served = self._builder.build(key, contents, shelf)
-            if shelf.computed:
-                self._metrics.builds.inc()
-                shelf.tidy()
-            if served.info != self.store.ready_info(key):
-                self._compute.wait(self._helpers.submit(self.store.mark_ready, key, served.info))
+            with shelf.building():
+                served = self._builder.build(key, contents, shelf, self.store.ready_info(key))
+                if shelf.computed:
+                    self._metrics.builds.inc()
+                    shelf.tidy()
+                if served.info != self.store.ready_info(key):
+                    self._compute.wait(self._helpers.submit(self._mark_ready, key, served.info))
         except Exception as error:
             self._compute.wait(self._helpers.submit(self._clean_up, key, on_trial, error))
             raise
@@ -174,13 +206,29 @@ class Catalog:
         self._make_room(size)
         with self._lock:
             self._loaded[key] = served, size
-        log.info("%s %s:%s", "built" if shelf.computed else "loaded", key.name, key.version)
+        log.info("built" if shelf.computed else "loaded", extra={"fields": asdict(key)})
         return served
+
+    def _mark_ready(self, key: Key, info: ModelInfo) -> None:
+        try:
+            self.store.mark_ready(key, info)
+        except OSError:  # a full disk must not stop a version that was ready from being served
+            if self.store.ready_info(key) is None:
+                raise
+
+    def _prune(self, name: str) -> None:
+        """Versions that are still building neither count nor go."""
+        ready = [key for key in self.store.versions(name) if self.store.ready_info(key)]
+        for key in ready[: -(self._keep_versions or len(ready))]:
+            with suppress(NotFound):  # another replica was quicker
+                self._delete([key])
+                log.info("pruned", extra={"fields": asdict(key)})
 
     def _clean_up(self, key: Key, on_trial: bool, error: Exception) -> None:
         if not isinstance(error, NotFound | Unavailable):
             self._metrics.failed_builds.inc()
-            log.warning("the build of %s:%s failed with %s", key.name, key.version, type(error).__name__)
+            self._failed.add(key)
+            log.warning("a build failed", extra={"fields": asdict(key) | {"error": type(error).__name__}})
         # A new version that cannot be built is an upload that failed. One taken up after a restart is kept,
         # as the fault may be this server's smaller budget.
         if on_trial and isinstance(error, InvalidArgument | ResourceExhausted):
@@ -191,7 +239,7 @@ class Catalog:
             with suppress(NotFound):
                 self.store.delete([key])
         if not self.store.has(key):
-            self._cache.drop(prefix_of(key))
+            self._purge(key)
 
     def _held_bytes(self) -> int:
         return sum(size for _, size in list(self._loaded.values()))
@@ -205,12 +253,29 @@ class Catalog:
         if bool(version) == all_versions:
             raise InvalidArgument("name either the version to delete, or all_versions")
         keys = self._versions(name) if all_versions else [Key(name, version)]
+        self._delete(keys)
+        return keys
+
+    def _delete(self, keys: list[Key]) -> None:
         self.store.delete(keys)
         for key in keys:
-            with self._lock:
-                self._loaded.pop(key, None)
-            self._cache.drop(prefix_of(key))
-        return keys
+            self._purge(key)
+
+    def _purge(self, key: Key) -> None:
+        """If Redis is down, the store keeps a note, and `follow_deletions` tries again."""
+        with self._lock:
+            held = self._loaded.pop(key, None) is not None
+        if held:
+            gc.collect()  # an index refers to itself, and its rows are mapped until it goes
+        self._failed.discard(key)
+        if self._cache.drop(prefix_of(key)):
+            self._cached.discard(key)
+            self.store.forget(key)
+
+    def follow_deletions(self) -> None:
+        for key in {*self._cached.copy(), *self._loaded.copy(), *self.store.deleted()}:
+            if not self.store.has(key):
+                self._purge(key)
 
     def close(self) -> None:
         self._closed = True

@@ -78,6 +78,11 @@ class ComputeThread:
         self._scheduler.switch()
         return future.result()
 
+    def sleep(self, seconds: float) -> None:
+        rested = Future[None]()
+        threading.Timer(seconds, rested.set_result, [None]).start()
+        self.wait(rested)
+
     def _enqueue(self, job: Job[Any]) -> None:
         with self._changed:
             heapq.heappush(self._queue, (time.monotonic() + job.patience, next(self._arrivals), job))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,17 @@ import torch
 from google.protobuf.message import DecodeError
 from safetensors import SafetensorError, safe_open
 
-from leaveout import tensors
+from leaveout import blobs, tensors
+from leaveout.columns import Column
 from leaveout.errors import InvalidArgument, first_line, listing
+from leaveout.preparation.base import Preparer
+from leaveout.preparation.images import ImagePreparer
+from leaveout.preparation.table import TablePreparer
+from leaveout.preparation.text import TextPreparer
+from leaveout.rows import MASK
 from leaveout.v1 import model_service_pb2 as pb
-from leaveout.v1.data_pb2 import Tensor
+from leaveout.v1.data_pb2 import Examples, Tensor
+from leaveout.v1.preparation_pb2 import TableColumn, TablePreparation
 from leaveout_server.graph.program import Program
 from leaveout_server.runtime.examples import Signature
 from leaveout_server.storage.blocks import Block
@@ -29,6 +37,10 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file
     except (SafetensorError, TypeError) as error:
         raise InvalidArgument(f"the blob {path.name} is not a usable safetensors file: {first_line(error)}") from None
+
+
+def _named_columns(block: Block) -> list[tuple[int | str, Column]]:
+    return [*enumerate(block.columns()), *sorted(block.raw.items())]
 
 
 def check_settings(spec: pb.ModelSpec, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -69,6 +81,8 @@ class Contents:
         for digest in spec.weights:
             with _opened(blob(digest)) as file:
                 self.shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        check_settings(spec, self.shapes)
+        self.preparer = self._preparer()
 
     @cached_property
     def longest_id(self) -> int:
@@ -80,9 +94,37 @@ class Contents:
     def _block(self, digest: str) -> Block:
         with _opened(self._blob(digest)) as file:
             arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
-        targets = arrays.pop("targets", None)
-        inputs = {name.removeprefix("inputs/"): array for name, array in arrays.items()}
-        return self.signature.arrange(inputs, targets, "training row")
+        rows = blobs.unpack(arrays, self.spec.preparation.image)
+        return replace(self.signature.arrange(rows.inputs, rows.targets, "training row"), raw=rows.raw)
+
+    def queries(self, examples: Examples, noun: str = "query") -> Block:
+        return self.signature.queries(examples, self.blocks[0].targets, self.preparer, noun)
+
+    @property
+    def loss(self) -> str:
+        built_in = pb.LossName.Name(self.spec.loss.name).removeprefix("LOSS_NAME_").lower()
+        return "custom" if self.spec.loss.HasField("graph") else built_in
+
+    def _preparer(self) -> Preparer | None:
+        preparation, inputs = self.spec.preparation, self.spec.inputs
+        if preparation.HasField("text"):
+            if not preparation.text.tokenizer:
+                raise InvalidArgument("a text preparation needs its tokenizer")
+            # Without a mask the model sees the padding, so queries get as much of it as the training rows.
+            masked = MASK in self.signature.names
+            widths = {
+                spec.name: spec.length.minimum if masked and -1 in spec.shape else math.prod(column.shape[1:2])
+                for spec, column in zip(inputs, self.blocks[0].inputs, strict=True)
+            }
+            definition = self._blob(preparation.text.tokenizer).read_bytes()
+            return TextPreparer(preparation.text, definition, self.signature.names, self.loss, widths)
+        if preparation.HasField("image"):
+            return ImagePreparer(preparation.image, inputs[0].name)
+        if preparation.HasField("table"):
+            return TablePreparer(preparation.table, inputs[0].name)
+        if columns := [TableColumn(name=name) for name in inputs[0].columns]:
+            return TablePreparer(TablePreparation(columns=columns, outputs=range(len(columns))), inputs[0].name)
+        return None
 
     def _column(self, digest: str, what: str) -> np.ndarray | None:
         if not digest:
@@ -106,12 +148,11 @@ class Contents:
         return weights
 
     def check(self) -> None:
-        check_settings(self.spec, self.shapes)
         spec, start = self.spec, 0
         graphs = [(spec.graph, len(spec.inputs)), *((graph, 2) for graph in spec.measures.values())]
         for graph, inputs in graphs + [(spec.loss.graph, 2)] * spec.loss.HasField("graph"):
             Program(graph, inputs, self.shapes, torch.float32, torch.device("cpu"))
-        forms = {tuple((column.dtype, column.shape[1:]) for column in block.columns()) for block in self.blocks}
+        forms = {tuple((name, x.dtype, x.shape[1:]) for name, x in _named_columns(block)) for block in self.blocks}
         if len(forms) > 1:
             raise InvalidArgument("all training rows must have the same shapes and types; pad them to one length")
         for block in self.blocks:
@@ -128,7 +169,6 @@ class Contents:
     def describe(self, key: Key) -> pb.ModelInfo:
         """What is known before the build."""
         spec = self.spec
-        built_in = pb.LossName.Name(spec.loss.name).removeprefix("LOSS_NAME_").lower()
         return pb.ModelInfo(
             name=key.name,
             version=key.version,
@@ -138,6 +178,7 @@ class Contents:
             inputs=spec.inputs,
             target_columns=spec.target_columns,
             classes=spec.classes if spec.HasField("classes") else None,
-            loss="custom" if spec.loss.HasField("graph") else built_in,
+            loss=self.loss,
+            preparation=spec.preparation if spec.HasField("preparation") else None,
             measures=sorted(spec.measures),
         )

@@ -6,11 +6,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from leaveout import tensors
+from leaveout.columns import Column, Pixels, Sparse
 from leaveout.errors import InvalidArgument, listing
+from leaveout.limits import MOST_QUERIES, MOST_ROW_ELEMENTS
+from leaveout.preparation.base import Place, Preparer
 from leaveout.rows import LABELS
 from leaveout.v1.data_pb2 import Examples
 from leaveout.v1.model_service_pb2 import Input
 from leaveout_server.storage.blocks import Block, Padding
+
+_TOO_MANY = f"a request may hold {MOST_QUERIES:,} queries at most; send them in several"
 
 
 class Signature:
@@ -35,14 +40,14 @@ class Signature:
         columns = [at for at, spec in enumerate(self.inputs) if spec.HasField("length") and spec.length == length]
         return Padding(marked[0], columns + [len(self.inputs)] * per_token_targets, max(1, length.minimum))
 
-    def arrange(self, inputs: Mapping[str, np.ndarray], targets: np.ndarray | None, noun: str) -> Block:
+    def arrange(self, inputs: Mapping[str, Column], targets: Column | None, noun: str) -> Block:
         """Checks names, shapes and lengths, but no values."""
         if inputs.keys() != set(self.names):
             raise InvalidArgument(f"the model takes the inputs {listing(self.names)}, but got {listing(inputs)}")
         block = Block([inputs[name] for name in self.names], targets)
         lengths: dict[int, int] = {}
         for spec, shape, array in zip(self.inputs, self._shapes, block.inputs, strict=True):
-            if array.ndim != 1 + len(shape) or any(
+            if len(array.shape) != 1 + len(shape) or any(
                 n not in (-1, m) for n, m in zip(shape, array.shape[1:], strict=True)
             ):
                 wanted = ", ".join(["rows", *("any" if size == -1 else str(size) for size in shape)])
@@ -50,9 +55,13 @@ class Signature:
                     f"the input {spec.name!r} must have shape [{wanted}], but has {list(array.shape)}; "
                     f"the first axis counts the rows, even for one {noun}"
                 )
+            if math.prod(array.shape[1:]) > MOST_ROW_ELEMENTS:
+                raise InvalidArgument(
+                    f"a row of the input {spec.name!r} may have {MOST_ROW_ELEMENTS:,} elements at most"
+                )
             if -1 in shape:
                 _check_length(spec, array.shape[1 + shape.index(-1)], lengths)
-        counts = {len(column) if column.ndim else 0 for column in block.columns()}
+        counts = {len(column) if column.shape else 0 for column in block.columns()}
         if len(counts) > 1:
             raise InvalidArgument(f"inputs and targets must have as many rows as each other, not {sorted(counts)}")
         if not len(block):
@@ -63,55 +72,91 @@ class Signature:
         for spec, dtype, array in zip(self.inputs, self._dtypes, block.inputs, strict=True):
             if array.dtype != dtype:
                 raise InvalidArgument(f"the input {spec.name!r} is declared as {dtype} but stored as {array.dtype}")
-        self._check_finite(block, "training row", start)
+        if any(len(column) != len(block) for column in block.raw.values()):
+            raise InvalidArgument("each raw column must have as many rows as the inputs")
+        self._check_finite(block, Place("training row", start))
 
-    def _check_finite(self, block: Block, noun: str, start: int = 0) -> None:
+    def _check_finite(self, block: Block, place: Place) -> None:
         for spec, column in zip([*self.inputs, None], block.columns(), strict=False):
-            if column.dtype.kind == "f" and not np.isfinite(column).all():
-                row, *place = np.argwhere(~np.isfinite(column))[0].tolist()
-                where = "its target" if spec is None else f"the input {spec.name!r} at {place}"
-                if spec is not None and len(place) == 1 and place[0] < len(spec.columns):
-                    where = f"the column {spec.columns[place[0]]!r}"
-                raise InvalidArgument(
-                    f"{noun} {start + row} has {column[row, *place]} in {where}; fill it in or drop the row"
-                )
+            if (found := _first_not_finite(column)) is not None:
+                row, *at = found
+                where = "its target" if spec is None else f"the input {spec.name!r} at {at}"
+                if spec is not None and len(at) == 1 and at[0] < len(spec.columns):
+                    where = f"the column {spec.columns[at[0]]!r}"
+                raise place.error(row, f"has {column[[row]][0, *at]} in {where}; fill it in or drop the row")
 
-    def queries(self, examples: Examples, training_targets: np.ndarray | None) -> Block:
-        if LABELS in self.names and examples.HasField("targets"):
-            examples = Examples(inputs={**examples.inputs, LABELS: examples.targets})
-        inputs = {name: tensors.decode(tensor, f"the input {name!r}") for name, tensor in examples.inputs.items()}
-        for name, shape, dtype in zip(self.names, self._shapes, self._dtypes, strict=True):
-            if name in inputs:
-                array = _as_numbers(inputs[name], dtype, f"the input {name!r}")
-                flat = not examples.inputs[name].shape
-                if flat and -1 not in shape and array.size % math.prod(shape) == 0:
-                    array = array.reshape(-1, *shape)
-                inputs[name] = array[None] if flat and shape == (-1,) else array
-        targets = None
+    def queries(
+        self, examples: Examples, training_targets: Column | None, preparer: Preparer | None, noun: str
+    ) -> Block:
+        place = Place(noun, max(0, min(examples.first, 2**60)))
+        if any(tensor.shape[:1] > [MOST_QUERIES] for tensor in (*examples.inputs.values(), *examples.raw.values())):
+            raise InvalidArgument(_TOO_MANY)
+        inputs, targets = self._prepared(examples, preparer, place) if examples.raw else (self._inputs(examples), None)
+        count = len(next(iter(inputs.values()), ()))
+        if count > MOST_QUERIES:
+            raise InvalidArgument(_TOO_MANY)
         if examples.HasField("targets"):
+            if targets is not None:
+                raise InvalidArgument("a completion or a chat is its own target; leave the targets out")
             targets = tensors.decode(examples.targets, "the targets")
-            count = len(next(iter(inputs.values()), ()))
-            if not examples.targets.shape and count and training_targets is not None and training_targets.ndim > 1:
-                targets = targets.reshape(count, -1) if targets.size % count == 0 else targets
-        block = self.arrange(inputs, targets, "query")
-        if targets is not None:
-            block = Block(block.inputs, self._like_training(targets, training_targets))
-        self._check_finite(block, "query")
+            several = LABELS in self.names or (training_targets is not None and len(training_targets.shape) > 1)
+            if not examples.targets.shape and count and several and targets.size % count == 0:
+                targets = targets.reshape(count, -1)
+        if LABELS in self.names and targets is not None:
+            inputs[LABELS], targets = _as_numbers(targets, np.dtype(np.int64), "the labels"), None
+        block = self.arrange(inputs, targets, noun)
+        labels = None if targets is None else self._like_training(targets, training_targets, place)
+        block = Block(block.inputs, labels, first=place.first)
+        self._check_finite(block, place)
         return block
 
-    def _like_training(self, targets: np.ndarray, known: np.ndarray | None) -> np.ndarray:
+    def _prepared(
+        self, examples: Examples, preparer: Preparer | None, place: Place
+    ) -> tuple[dict[str, Column], np.ndarray | None]:
+        if preparer is None or examples.inputs:
+            problem = "fill either inputs or raw, not both" if preparer else "the model has no preparation for raw rows"
+            raise InvalidArgument(f"{problem}; it takes the inputs {listing(self.names)}")
+        raw = {name: tensors.decode(tensor, f"the column {name!r}") for name, tensor in examples.raw.items()}
+        if any(len(column) > MOST_QUERIES for column in raw.values()):
+            raise InvalidArgument(_TOO_MANY)
+        return preparer.apply(raw, place)
+
+    def _inputs(self, examples: Examples) -> dict[str, Column]:
+        inputs = {name: tensors.decode_input(tensor, f"the input {name!r}") for name, tensor in examples.inputs.items()}
+        for name, shape, dtype in zip(self.names, self._shapes, self._dtypes, strict=True):
+            given = inputs.get(name)
+            if isinstance(given, Sparse) and dtype.kind != "f":
+                raise InvalidArgument(f"the input {name!r} takes integers, so it cannot be sparse")
+            if isinstance(given, np.ndarray):
+                array, flat = _as_numbers(given, dtype, f"the input {name!r}"), not examples.inputs[name].shape
+                if flat and -1 not in shape and array.size % max(1, math.prod(shape)) == 0 < array.size:
+                    array = array.reshape(-1, *shape)
+                inputs[name] = array[None] if flat and shape == (-1,) else array
+        return dict(inputs)
+
+    def _like_training(self, targets: np.ndarray, known: Column | None, place: Place) -> np.ndarray:
         if self.classes is not None:
-            targets = tensors.class_numbers(targets, self.classes.tolist(), "query")
+            targets = tensors.class_numbers(targets, self.classes.tolist(), place.noun, place.first)
         if targets.dtype.kind == "O":
             raise InvalidArgument("the targets are text, but the model was trained on numbers")
         if known is None:
             return targets
-        if targets[0].size == known[0].size:
+        if targets[0].size == math.prod(known.shape[1:]):
             targets = targets.reshape(-1, *known.shape[1:])
         if known.dtype.kind == "f":
             return targets if targets.dtype.kind == "f" else targets.astype(np.float64)
         cast = _exactly(targets, known.dtype)
         return targets if cast is None else cast
+
+
+def _first_not_finite(column: Column) -> list[int] | None:
+    if column.dtype.kind != "f" or isinstance(column, Pixels):
+        return None
+    finite = np.isfinite(column.values if isinstance(column, Sparse) else column[:])
+    if finite.all():
+        return None
+    flat = column.positions[finite.argmin()] if isinstance(column, Sparse) else finite.argmin()
+    return list(map(int, np.unravel_index(flat, column.shape)))
 
 
 def _check_length(spec: Input, length: int, seen: dict[int, int]) -> None:

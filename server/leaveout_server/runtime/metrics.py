@@ -41,6 +41,17 @@ class Metrics:
             ["use"],
             registry=registry,
         )
+        self.calls = Gauge("leaveout_calls", "Calls in progress, and their limit.", ["state"], registry=registry)
+        self.batch_calls = Histogram(
+            "leaveout_batch_calls",
+            "Calls answered together in one batch.",
+            buckets=(1, 2, 4, 8, 16, 32, 64, 128),
+            registry=registry,
+        )
+        self.redis_up = Gauge("leaveout_redis_up", "1 if Redis answers.", registry=registry)
+        self.store_bytes = Gauge(
+            "leaveout_store_bytes", "The store's disk: free, and in all.", ["state"], registry=registry
+        )
         for tier in ("device", "redis"):
             for result in ("hit", "miss"):
                 self.lookups.labels(tier, result)

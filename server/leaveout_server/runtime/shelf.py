@@ -1,7 +1,8 @@
 """One version's corner of the cache, as the Shelf that builds use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import safetensors.numpy
@@ -15,6 +16,8 @@ from leaveout_server.storage.store import Key
 
 T = TypeVar("T")
 
+_LEASE_POLL_SECONDS = 0.25
+
 
 def prefix_of(key: Key) -> str:
     return f"{key.name}:{key.version}:"
@@ -27,13 +30,39 @@ class CacheShelf:
         self._cache, self._prefix, self._device = cache, prefix_of(key), device
         self._helpers, self._metrics = helpers, metrics
         self._in_use: set[str] = set()
-        self.computed = False
+        self.computed = self._building = False
+        self._give_back: Callable[[], None] | None = None
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """In here, whatever is missing is computed under a lease, so that of several replicas only one does it."""
+        self._building = True
+        try:
+            yield
+        finally:
+            self._building = False
+            if self._give_back:
+                self._aside("cache_write", self._give_back)
+
+    def _take_lease(self) -> None:
+        compute = compute_thread()
+        while (give_back := self._aside("cache_write", lambda: self._cache.lease(self._prefix))) is None:
+            compute.sleep(_LEASE_POLL_SECONDS)
+            compute.pause("waiting for another replica's build")
+        self._give_back = give_back
 
     def _aside(self, stage: str, action: Callable[[], T]) -> T:
         with self._metrics.stages.labels(stage).time():
             return compute_thread().wait(self._helpers.submit(action))
 
     def get(self, name: str) -> Tensors | None:
+        found = self._get(name)
+        if found is None and self._building and not self._give_back:
+            self._take_lease()
+            return self._get(name)
+        return found
+
+    def _get(self, name: str) -> Tensors | None:
         arrays = self._aside(
             "cache_read",
             lambda: (data := self._cache.get(self._prefix + name)) and safetensors.numpy.load(data),

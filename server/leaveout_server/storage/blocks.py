@@ -2,25 +2,28 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from leaveout.columns import Column
 from leaveout_server.graph.rows import Batch
 
 
 @dataclass(frozen=True)
 class Block:
-    inputs: Sequence[np.ndarray]
-    targets: np.ndarray | None
+    inputs: Sequence[Column]
+    targets: Column | None
+    raw: Mapping[str, Column] = field(default_factory=dict)  # training rows as people have them
+    first: int = 0  # the number that errors give to the first query
 
     def __len__(self) -> int:
         return len(self.inputs[0])
 
-    def columns(self) -> list[np.ndarray]:
+    def columns(self) -> list[Column]:
         return [*self.inputs, *([] if self.targets is None else [self.targets])]
 
 
@@ -33,8 +36,34 @@ class Padding:
     shortest: int
 
     def lengths(self, block: Block) -> np.ndarray:
-        real = block.inputs[self.mask] != 0
+        real = block.inputs[self.mask][:] != 0
         return np.maximum(real.shape[1] - real[:, ::-1].argmax(1), self.shortest)
+
+
+class Joined:
+    """The same columns of several blocks, read by row number."""
+
+    def __init__(self, columns: Sequence[Sequence[Column]]) -> None:
+        self._columns = columns
+        self._starts = [0, *itertools.accumulate(len(own[0]) for own in columns)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def gather(self, numbers: np.ndarray) -> list[np.ndarray]:
+        low, count = int(numbers[0]), len(numbers)
+        owner = bisect.bisect_right(self._starts, low) - 1
+        first, start = self._columns[owner], low - self._starts[owner]
+        if count == 1 or (start + count <= len(first[0]) and (np.diff(numbers) == 1).all()):
+            return [column[start : start + count] for column in first]
+        owners = np.searchsorted(self._starts, numbers, "right") - 1
+        places = numbers - np.take(self._starts, owners)
+        gathered = [np.empty((len(numbers), *column.shape[1:]), column.dtype) for column in first]
+        for owner in np.unique(owners):
+            own = owners == owner
+            for result, column in zip(gathered, self._columns[owner], strict=True):
+                result[own] = column[places[own]]
+        return gathered
 
 
 class BlockRows:
@@ -51,40 +80,25 @@ class BlockRows:
     ) -> None:
         self._padding = padding
         self.lengths = torch.from_numpy(np.concatenate([*map(padding.lengths, blocks)])) if padding else None
-        self._columns = [block.columns() for block in blocks]
-        self._has_targets = blocks[0].targets is not None
-        self._starts = [0, *itertools.accumulate(map(len, blocks))]
-        self._count = self._starts[-1]
+        self._joined = Joined([block.columns() for block in blocks])
+        self._has_targets, self._first = blocks[0].targets is not None, blocks[0].first
+        self._count = len(self._joined)
         self._weights = (np.ones(self._count) if weights is None else weights) / self._count
         self._noun, self._dtype, self._device = noun, dtype, device
 
     def __len__(self) -> int:
         return self._count
 
-    def _gather(self, numbers: np.ndarray) -> list[np.ndarray]:
-        low, count = int(numbers[0]), len(numbers)
-        owner = bisect.bisect_right(self._starts, low) - 1
-        first, start = self._columns[owner], low - self._starts[owner]
-        if count == 1 or (start + count <= len(first[0]) and (np.diff(numbers) == 1).all()):
-            return [column[start : start + count] for column in first]
-        owners = np.searchsorted(self._starts, numbers, "right") - 1
-        places = numbers - np.take(self._starts, owners)
-        gathered = [np.empty((len(numbers), *column.shape[1:]), column.dtype) for column in first]
-        for owner in np.unique(owners):
-            own = owners == owner
-            for result, column in zip(gathered, self._columns[owner], strict=True):
-                result[own] = column[places[own]]
-        return gathered
-
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device, self._dtype if array.dtype.kind == "f" else None)
 
     def take(self, numbers: Tensor, cut: bool = False) -> Batch:
         wanted = numbers.numpy()
-        arrays = self._gather(wanted)
+        arrays = self._joined.gather(wanted)
         if cut and self._padding and self.lengths is not None:
             longest = int(self.lengths[numbers].max())
             arrays = [x[:, :longest] if at in self._padding.columns else x for at, x in enumerate(arrays)]
         columns = [self._on_device(array) for array in arrays]
         targets = columns.pop() if self._has_targets else None
-        return Batch(columns, targets, self._on_device(self._weights[wanted]), numbers, self._noun)
+        named = numbers + self._first if self._first else numbers
+        return Batch(columns, targets, self._on_device(self._weights[wanted]), named, self._noun)

@@ -5,22 +5,27 @@ A value is stored in chunks under its own checksum, and its manifest is written 
 
 import json
 import logging
+import threading
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import redis
 import xxhash
 from redis.backoff import NoBackoff
+from redis.exceptions import ClusterError, LockError, RedisClusterException
 from redis.retry import Retry
 
 from leaveout.errors import InvalidArgument
 
 # Raise this whenever the meaning or layout of anything cached changes.
 FORMAT = 2
+LEASE_SECONDS = 10.0
 _CHUNK_BYTES = 2 * 2**20
 _CHUNKS_AT_ONCE = 16
 _REST_SECONDS = 5.0
+_UNREACHABLE = (redis.ConnectionError, redis.TimeoutError, RedisClusterException, ClusterError)
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -31,22 +36,41 @@ def _key(name: str) -> str:
 
 
 class Cache:
-    def __init__(self, url: str, on_fault: Callable[[str], None]) -> None:
+    def __init__(self, url: str, on_fault: Callable[[str], None], password: str | None = None) -> None:
+        self._url, self._on_fault = url, on_fault
+        self._options: dict[str, Any] = {"socket_connect_timeout": 1, "socket_timeout": 5, "password": password}
         try:
-            self._redis: Any = redis.Redis.from_url(
-                url, socket_connect_timeout=1, socket_timeout=10, retry=Retry(NoBackoff(), 1)
-            )
-        except ValueError:
+            self._node = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **self._options)
+            self._node.connection_pool.connection_class(**self._node.connection_pool.connection_kwargs)
+        except (TypeError, ValueError, redis.RedisError):
             raise InvalidArgument("the Redis URL must look like redis://host:6379/0, rediss://… or unix://…") from None
-        self._on_fault = on_fault
-        self._resting_until = 0.0
+        self._connected: Any = None
+        self._resting_until, self._lock = 0.0, threading.Lock()
 
-    def _attempt(self, action: Callable[[], T]) -> T | None:
+    def _redis(self) -> Any:
+        """The node itself, or the Cluster that it belongs to."""
+        with self._lock:
+            if self._connected is None:
+                clustered = False
+                with suppress(redis.exceptions.NoPermissionError):
+                    clustered = self._node.info("cluster").get("cluster_enabled")  # type: ignore[assignment]
+                cluster: Any = redis.RedisCluster
+                self._connected = (
+                    cluster.from_url(self._url, retry=Retry(NoBackoff(), 2), **self._options)
+                    if clustered
+                    else self._node
+                )
+            return self._connected
+
+    def _attempt(self, action: Callable[[Any], T]) -> T | None:
         if time.monotonic() < self._resting_until:
             return None
         try:
-            return action()
-        except (redis.ConnectionError, redis.TimeoutError) as error:
+            return action(self._redis())
+        except redis.AuthenticationError as error:
+            self._resting_until = time.monotonic() + _REST_SECONDS
+            self._fault("refused", error)
+        except _UNREACHABLE as error:
             # Waiting out a timeout for every chunk would stall the build.
             self._resting_until = time.monotonic() + _REST_SECONDS
             self._fault("unreachable", error)
@@ -55,21 +79,24 @@ class Cache:
         return None
 
     def _fault(self, kind: str, error: Exception) -> None:
-        log.warning("Redis is %s (%s); computing without it", kind, type(error).__name__)
+        log.warning("computing without Redis", extra={"fields": {"fault": kind, "error": type(error).__name__}})
         self._on_fault(kind)
 
-    def get(self, name: str) -> bytes | None:
-        return self._attempt(lambda: self._get(_key(name)))
+    def is_up(self) -> bool:
+        return bool(self._attempt(lambda client: client.ping()))
 
-    def _get(self, key: str) -> bytes | None:
-        manifest = self._redis.get(key)
+    def get(self, name: str) -> bytes | None:
+        return self._attempt(lambda client: self._get(client, _key(name)))
+
+    def _get(self, client: Any, key: str) -> bytes | None:
+        manifest = client.get(key)
         if manifest is None:
             return None
         try:
             checksum, count = json.loads(manifest)
             chunks = []
             for start in range(0, count, _CHUNKS_AT_ONCE):
-                pipeline = self._redis.pipeline(transaction=False)
+                pipeline = client.pipeline(transaction=False)
                 for number in range(start, min(count, start + _CHUNKS_AT_ONCE)):
                     pipeline.get(f"{key}#{checksum}:{number}")
                 chunks += pipeline.execute()
@@ -84,25 +111,66 @@ class Cache:
         return data
 
     def put(self, name: str, data: bytes) -> None:
-        self._attempt(lambda: self._put(_key(name), data))
+        self._attempt(lambda client: _put(client, _key(name), data))
 
-    def _put(self, key: str, data: bytes) -> None:
-        checksum, view = xxhash.xxh3_128_hexdigest(data), memoryview(data)
-        starts = range(0, len(data), _CHUNK_BYTES)
-        for number, start in enumerate(starts):
-            self._redis.set(f"{key}#{checksum}:{number}", view[start : start + _CHUNK_BYTES])
-        self._redis.set(key, json.dumps([checksum, len(starts)]))
+    def drop(self, prefix: str, keep: Collection[str] = ()) -> bool:
+        """Removes every value whose name starts with `prefix`, except those named in `keep`. Says whether it could."""
 
-    def drop(self, prefix: str, keep: Collection[str] = ()) -> None:
-        """Removes every value whose name starts with `prefix`, except those named in `keep`."""
-
-        def sweep() -> None:
+        def sweep(client: Any) -> bool:
             kept = {_key(name).encode() for name in keep}
-            for key in self._redis.scan_iter(match=f"leaveout:*:{prefix}*", count=2000):
+            for key in client.scan_iter(match=f"leaveout:*:{prefix}*", count=2000):
                 if key.partition(b"#")[0] not in kept and key.split(b":", 2)[2].startswith(prefix.encode()):
-                    self._redis.unlink(key)
+                    client.unlink(key)
+            return True
 
-        self._attempt(sweep)
+        return bool(self._attempt(sweep))
+
+    def is_leased(self, name: str) -> bool:
+        return bool(self._attempt(lambda client: client.exists(f"leaveout-lease:{name}")))
+
+    def lease(self, name: str) -> Callable[[], None] | None:
+        """Takes the right to compute something, and returns how to give it back; or None if another holds it.
+
+        It lapses if this process dies or hangs. Without Redis nothing can be shared, so everyone has the right.
+        """
+
+        def take(client: Any) -> tuple[Any, bool]:
+            lock = client.lock(f"leaveout-lease:{name}", LEASE_SECONDS, thread_local=False)
+            return lock, lock.acquire(blocking=False)
+
+        lock, taken = self._attempt(take) or (None, True)
+        if not taken or lock is None:
+            return (lambda: None) if taken else None
+        returned = threading.Event()
+
+        def hold() -> None:
+            # A lease that was flushed or evicted is taken again; at worst two replicas do the same work.
+            while not returned.wait(LEASE_SECONDS / 4):
+                self._attempt(lambda _: lock.reacquire() if lock.owned() else lock.acquire(blocking=False))
+            self._attempt(lambda _: _release(lock))
+
+        holder = threading.Thread(target=hold, name="leaveout-lease", daemon=True)
+        holder.start()
+
+        def give_back() -> None:
+            returned.set()
+            holder.join()
+
+        return give_back
 
     def close(self) -> None:
-        self._redis.close()
+        for client in filter(None, (self._connected, self._node)):
+            client.close()
+
+
+def _put(client: Any, key: str, data: bytes) -> None:
+    checksum, view = xxhash.xxh3_128_hexdigest(data), memoryview(data)
+    starts = range(0, len(data), _CHUNK_BYTES)
+    for number, start in enumerate(starts):
+        client.set(f"{key}#{checksum}:{number}", view[start : start + _CHUNK_BYTES])
+    client.set(key, json.dumps([checksum, len(starts)]))
+
+
+def _release(lock: Any) -> None:
+    with suppress(LockError):  # it had lapsed
+        lock.release()

@@ -1,10 +1,11 @@
 """The durable store: what users gave, in immutable versions that share equal blobs.
 
-blobs/DIGEST                      weights, rows, row weights and ids
+blobs/DIGEST                      weights, rows, row weights, ids and tokenizers
 models/NAME/VERSION/spec.pb       the ModelSpec, which VERSION is a digest of
 models/NAME/VERSION/record.json   the format, and when the version was last registered
 models/NAME/VERSION/info.pb       the ModelInfo of its last build; absent until it is ready
 incoming/                         uploads under way
+deleted/NAME@VERSION              a deleted version that may still be in Redis
 """
 
 import fcntl
@@ -50,7 +51,7 @@ def _check_digest(digest: str) -> str:
 
 
 def blobs_of(spec: ModelSpec) -> set[str]:
-    return {*spec.weights, *spec.rows, *filter(None, [spec.row_weights, spec.ids])}
+    return {*spec.weights, *spec.rows, *filter(None, [spec.row_weights, spec.ids, spec.preparation.text.tokenizer])}
 
 
 def _sync(path: Path) -> None:
@@ -112,18 +113,21 @@ class Store:
     def __init__(self, root: Path) -> None:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._blobs, self._models, self._incoming = (root / name for name in ("blobs", "models", "incoming"))
-        self._lock = root / "lock"
-        for folder in (self._blobs, self._models, self._incoming):
+        self._lock, self._deleted = root / "lock", root / "deleted"
+        for folder in (self._blobs, self._models, self._incoming, self._deleted):
             folder.mkdir(mode=0o700, exist_ok=True)
         with _locked(self._lock):
-            for folder in self._incoming.iterdir():
-                # An upload holds its lock while its process lives.
-                with (
-                    suppress(BlockingIOError, FileNotFoundError),
-                    _locked(folder / "lock", fcntl.LOCK_EX | fcntl.LOCK_NB),
-                ):
-                    shutil.rmtree(folder, ignore_errors=True)
+            self._drop_abandoned_uploads()
             self._drop_unused_blobs()
+
+    def _drop_abandoned_uploads(self) -> None:
+        for folder in self._incoming.iterdir():
+            # An upload holds its lock while its process lives.
+            with suppress(BlockingIOError, FileNotFoundError), _locked(folder / "lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def disk(self) -> shutil._ntuple_diskusage:
+        return shutil.disk_usage(self._blobs)
 
     def blob(self, digest: str) -> Path:
         return self._blobs / digest
@@ -134,6 +138,7 @@ class Store:
     @contextmanager
     def upload(self, spec: ModelSpec) -> Iterator[Upload]:
         with _locked(self._lock):
+            self._drop_abandoned_uploads()
             folder = Path(tempfile.mkdtemp(dir=self._incoming))
             owner = (folder / "lock").open("a")
             fcntl.flock(owner, fcntl.LOCK_EX)
@@ -227,12 +232,24 @@ class Store:
                 folder = self._folder(key)
                 if not folder.exists():
                     raise self.not_found(key)
-                with tempfile.TemporaryDirectory(dir=self._incoming) as bin_:
-                    folder.rename(Path(bin_) / "version")
-                    _sync(folder.parent)
+                # A rename needs no free space, so this works on a full disk.
+                remains = self._deleted / f"{key.name}@{key.version}"
+                shutil.rmtree(remains, ignore_errors=True)
+                folder.rename(remains)
+                _sync(folder.parent)
+                for file in remains.iterdir():
+                    file.unlink()
                 with suppress(OSError):  # other versions remain
                     folder.parent.rmdir()
             self._drop_unused_blobs()
+
+    def deleted(self) -> list[Key]:
+        """The versions that were deleted, and that `forget` has not been told of."""
+        return [Key(*folder.name.split("@")) for folder in self._deleted.glob("*@*")]
+
+    def forget(self, key: Key) -> None:
+        with _locked(self._lock):
+            shutil.rmtree(self._deleted / f"{key.name}@{key.version}", ignore_errors=True)
 
     def _drop_unused_blobs(self) -> None:
         try:

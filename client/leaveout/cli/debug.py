@@ -1,0 +1,90 @@
+"""The commands that lead from scores to fixes."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from leaveout.cli.ask import is_readable
+from leaveout.cli.options import FILE_OR_FOLDER, NEW_FILE, Fields, option, with_measure, with_model
+from leaveout.cli.output import Output, with_output
+from leaveout.cli.queries import Queries, from_file, with_queries
+from leaveout.measures import Measure
+
+if TYPE_CHECKING:
+    from leaveout.model import Model
+
+_COUNT = click.IntRange(1)
+
+
+@click.command()
+@with_model
+@option("--top-k", default=100, type=_COUNT, help="How many rows to show.")
+@with_output
+def suspects(model: "Model", top_k: int, output: Output) -> None:
+    """Which training rows of NAME probably have the wrong label?"""
+    output.show([model.suspects(top_k, with_rows=is_readable(model))])
+
+
+@click.command()
+@with_model
+@with_queries
+@with_measure
+@option("--threshold", default=0.0, help="The value that the measure is to cross.")
+@option("--max-rows", type=_COUNT, help="The most rows to remove. [default: a quarter]")
+@with_output
+def flip(model: "Model", queries: Queries, fields: Fields, measure: Measure, output: Output, **options: Any) -> None:
+    """Which few training rows of NAME would, if removed, flip one prediction or a parameter's sign?"""
+    with queries.read(model, fields) as asked:
+        output.show([model.smallest_flip(asked, measure=measure or "margin", **options)])
+
+
+@click.command("score-new")
+@with_model
+@option("--candidates", required=True, type=FILE_OR_FOLDER, help="Rows that were never trained on, with their labels.")
+@with_queries
+@with_measure
+@with_output
+def score_new(
+    model: "Model", candidates: Path, queries: Queries, fields: Fields, measure: Measure, output: Output
+) -> None:
+    """What would adding each candidate to NAME's training rows do to the queries' mean?"""
+    import numpy as np
+
+    from leaveout.results import NewRows
+    from leaveout.sources import Stream
+
+    with queries.read(model, fields) as asked, from_file(model, candidates, fields, "candidate") as new:
+        chunks = list(new.chunks)
+        (scores,) = model.score_new(Stream(chunks), asked, measure=measure, aggregate=True)
+    ids, order = np.array([key for chunk in chunks for key in chunk.ids], object), np.argsort(scores, kind="stable")
+    output.show([NewRows(order, ids[order], scores[order])])
+
+
+@click.command()
+@with_model
+@with_queries
+@with_measure
+@option("--groups", type=_COUNT, help="How many groups to refit without. [default: 16]")
+@option("--group-size", type=_COUNT, help="The rows in each. [default: 1% at an optimum, else 10%]")
+@option("--steps", type=_COUNT, help="The steps of each training run, for a network.")
+@with_output
+def validate(model: "Model", queries: Queries, fields: Fields, output: Output, **options: Any) -> None:
+    """How well do NAME's scores match real refits?"""
+    with queries.read(model, fields) as asked:
+        output.show([model.validate(asked, **options)])
+
+
+@click.command()
+@with_model
+@with_queries
+@with_measure
+@option("--out", default="leaveout-report.html", type=NEW_FILE, help="Where to write the page.")
+@option("--top-k", default=5, type=_COUNT, help="How many helping and hurting rows to show for each query.")
+@option("--suspects", default=20, type=click.IntRange(0), help="How many suspects to show.")
+@option("--no-validate", is_flag=True, help="Leave the validation out. On a large model it takes minutes.")
+def report(model: "Model", queries: Queries, fields: Fields, out: Path, no_validate: bool, **options: Any) -> None:
+    """Write one HTML page about NAME and some queries."""
+    with queries.read(model, fields) as asked:
+        model.report(asked, validate=not no_validate, **options).save(out)
+    click.echo(f"wrote {click.format_filename(out)}")

@@ -1,0 +1,180 @@
+"""A file's records as the rows that a model takes."""
+
+import array
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from leaveout import tensors
+from leaveout.cli.files import place_name, read_records
+from leaveout.cli.options import Fields
+from leaveout.errors import InvalidArgument, listing
+from leaveout.sources import Chunk, Stream, image_files
+from leaveout.v1.preparation_pb2 import TablePreparation
+
+_CHUNK_RECORDS = 1024
+# As pandas reads them, since that is how most models' rows were read.
+_EMPTY = {"", "na", "n/a", "nan", "null", "none", "#n/a", "<na>"}
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+Convert = Callable[[Any], Any]
+
+
+def _number(value: Any) -> float:
+    text = "" if value is None else str(value).strip().casefold()
+    if text in _EMPTY or text in _TRUTHS:
+        return _TRUTHS.get(text, math.nan)
+    if not _NUMBER.fullmatch(text):
+        raise ValueError("is not a plain number; write it as in 1234.5, without units or separators")
+    return float(text)
+
+
+def _among(known: Sequence[Any]) -> Convert:
+    """Finds a value as it is, or else whatever its case and outer spaces, if only one is like it. Or gives None."""
+    exact, alike = {str(value): value for value in known}, dict[str, Any]()
+    for text, value in exact.items():
+        key = text.strip().casefold()
+        alike[key] = None if key in alike else value
+    return lambda value: exact[str(value)] if str(value) in exact else alike.get(str(value).strip().casefold())
+
+
+def label_reader(classes: Sequence[Any] | None, numbered: bool = False) -> Convert:
+    """With `numbered`, a label may also be its class's number."""
+    find = _among(classes or ())
+
+    def read(value: Any) -> Any:
+        if (label := find(value)) is not None:
+            return label
+        if classes is None and not math.isnan(number := _number(value)):
+            return number
+        with suppress(ValueError):
+            number = _number(value)
+            if classes and (number in classes or (numbered and number in range(len(classes)))):
+                return classes[classes.index(number) if number in classes else int(number)]
+        if value is None or not str(value).strip():
+            raise ValueError("is empty; fill it in or drop the row")
+        raise ValueError(f"is an unknown label; use one of {listing(classes or ())}")
+
+    return read
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | dict | bytes) or value is None or not str(value).strip():
+        raise ValueError("is empty or no text; fill it in or drop the row")
+    return str(value)
+
+
+def _chat(value: Any) -> Any:
+    with suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if not (isinstance(value, list) and value and all(isinstance(message, dict) for message in value)):
+        raise ValueError("is not a list of messages, each with a role and a content")
+    return value
+
+
+def _category_reader(table: TablePreparation, column: int) -> Convert:
+    origins, known = list(range(len(table.columns))), list[Any]()
+    for step in table.steps:
+        origins += [origins[step.source]] * (max(step.one_hot.slots, default=0) + 1)
+        if origins[step.source] == column:
+            known += [*step.one_hot.categories.strings, *tensors.decode(step.missing).tolist()]
+    find = _among(known)
+
+    def read(value: Any) -> str:
+        text = "" if value is None else str(value)
+        return str(find(text) or ("" if text.strip().casefold() in _EMPTY else text))
+
+    return read
+
+
+@dataclass
+class FileRows:
+    """`takes` is "text", "image" or "table"."""
+
+    path: Path
+    fields: Fields
+    takes: str | None
+    read_label: Convert
+    table: TablePreparation = field(default_factory=TablePreparation)
+    _places: "array.array[int]" = field(default_factory=lambda: array.array("q"))
+    _files: Sequence[str] = ()
+
+    def stream(self) -> Stream:
+        if self.takes != "image":
+            return Stream(self)
+        (chunk,) = image_files(self.path).chunks
+        self._files, labels = chunk.ids, None
+        if chunk.targets:
+            labels = [self._read(self.read_label, name, f"the folder's name in {self.path}") for name in chunk.targets]
+        return Stream([Chunk(chunk.inputs, labels, chunk.ids)])
+
+    def _inputs(self) -> list[tuple[str, Convert]]:
+        fields = self.fields
+        if self.takes == "table":
+            columns = enumerate(self.table.columns)
+            return [(x.name, _category_reader(self.table, at) if x.text else _number) for at, x in columns]
+        if self.takes != "text":
+            raise InvalidArgument("the model takes arrays, not text, images or named columns; ask it from Python")
+        if fields.messages and (fields.text or fields.completion or fields.label):
+            raise InvalidArgument("--messages holds the whole chat, so leave out --text, --completion and --label")
+        if fields.label and fields.completion:
+            raise InvalidArgument("choose either --label or --completion")
+        return [(fields.messages, _chat)] if fields.messages else [(fields.text or "text", _text)]
+
+    @staticmethod
+    def _read(convert: Convert, value: Any, where: str) -> Any:
+        try:
+            return convert(value)
+        except ValueError as error:
+            raise InvalidArgument(f"{value!r:.80}, {where}, {error}") from None
+
+    def __iter__(self) -> Iterator[Chunk]:
+        inputs, fields = self._inputs(), self.fields
+        others = {"target": (fields.completion, _text) if fields.completion else (fields.label, self.read_label)}
+        others["id"] = fields.id, str
+        given = {role: (name, convert) for role, (name, convert) in others.items() if name}
+        columns, noun = [*inputs, *given.values()], place_name(self.path)
+        records = read_records(self.path, [name for name, _ in columns])
+        del self._places[:]
+        while some := list(itertools.islice(records, _CHUNK_RECORDS)):
+            places = [place for place, _ in some]
+            self._places.extend(places)
+            values = [
+                [
+                    self._read(convert, own[at], f"in the column {name!r} on {noun} {place} of {self.path}")
+                    for place, own in some
+                ]
+                for at, (name, convert) in enumerate(columns)
+            ]
+            named, rest = (
+                dict(zip(dict(inputs), values, strict=False)),
+                dict(zip(given, values[len(inputs) :], strict=True)),
+            )
+            ids = rest.get("id") or [f"{noun} {place}" for place in places]
+            yield Chunk(named if self.takes == "table" else values[0], rest.get("target"), ids)
+
+    @contextmanager
+    def located(self, noun: str) -> Iterator[None]:
+        """Adds to an error about a row where the file has it."""
+
+        def where(match: re.Match[str]) -> str:
+            row = int(match[1])
+            if row < len(self._files):
+                return f"{match[0]} ({self._files[row]})"
+            return (
+                f"{match[0]} ({place_name(self.path)} {self._places[row]} of {self.path})"
+                if row < len(self._places)
+                else match[0]
+            )
+
+        try:
+            yield
+        except InvalidArgument as error:
+            raise InvalidArgument(re.sub(rf"^{noun} (\d+)", where, str(error))) from None

@@ -1,0 +1,129 @@
+"""The records of a CSV, TSV, JSON Lines or Parquet file."""
+
+import csv
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from leaveout.errors import InvalidArgument, first_line, listing
+from leaveout.extras import needs_extra
+
+_SEPARATORS = ",\t;|"
+_MOST_TITLE_LINES = 50
+
+# Where a record starts (a line from 1, or in Parquet a row from 0), and its values in the order asked.
+Record = tuple[int, list[Any]]
+
+
+def place_name(path: Path) -> str:
+    return "record" if path.suffix.lower() in (".parquet", ".pq") else "line"
+
+
+def read_records(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
+        raise InvalidArgument(f"{path} is not CSV, TSV, JSON Lines or Parquet; save or unpack it as one of those")
+    read = (
+        _parquet if place_name(path) == "record" else _json_lines if suffix in (".jsonl", ".ndjson", ".json") else _csv
+    )
+    try:
+        yield from read(path, wanted)
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _find(names: Sequence[str], wanted: str) -> list[int]:
+    """The columns with that name; or, if there are none, those that differ only in case and outer spaces."""
+    exact = [at for at, name in enumerate(names) if name == wanted]
+    return exact or [at for at, name in enumerate(names) if name.strip().casefold() == wanted.strip().casefold()]
+
+
+def _positions(names: Sequence[str], wanted: Sequence[str], where: str) -> list[int]:
+    found = [_find(names, name) for name in wanted]
+    if missing := [name for name, own in zip(wanted, found, strict=True) if not own]:
+        raise InvalidArgument(f"{where} has no column {listing(missing)}; it has {listing(names)}")
+    if twice := [name for name, own in zip(wanted, found, strict=True) if len(own) > 1]:
+        raise InvalidArgument(f"{where} has more than one column {listing(twice)}; rename one")
+    return [own[0] for own in found]
+
+
+def _header(path: Path, wanted: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The first line that names every wanted column, and the separator with which it does; or else the likeliest."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        lines = list(itertools.islice(file, _MOST_TITLE_LINES))
+    if not "".join(lines).strip():
+        raise InvalidArgument(f"{path} is empty")
+    if "\0" in lines[0]:
+        raise InvalidArgument(f"{path} is not UTF-8 text; save it as UTF-8")
+    separators = _SEPARATORS if path.suffix.lower() != ".tsv" else "\t" + _SEPARATORS
+    guesses = [
+        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+        for number, line in enumerate(lines)
+        for separator in separators
+        if line.strip()
+    ]
+    return max(
+        guesses, key=lambda guess: (sum(bool(_find(guess[2], name)) for name in wanted), -guess[0], len(guess[2]))
+    )
+
+
+def _csv(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+    csv.field_size_limit(2**31 - 1)
+    above, separator, names = _header(path, wanted)
+    positions, line = _positions(names, wanted, str(path)), above + 2
+    named = max(at for at, name in enumerate(names) if name.strip()) + 1
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        rest = itertools.islice(file, above, None)
+        # Only a header that puts a space after each separator shows that such spaces are not part of the text.
+        spaced = len(names) > 1 and next(rest).count(separator + " ") >= len(names) - 1
+        if len(names) == 1:
+            next(rest)
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    if len(cells) < named or any(map(str.strip, cells[len(names) :])):
+                        raise csv.Error(f"it has {len(cells)} fields, but the header has {named}")
+                    if cells[:named] == names[:named]:
+                        raise csv.Error("it repeats the header")
+                    yield line, [cells[at] for at in positions]
+                line = above + 2 + reader.line_num
+        except csv.Error as error:
+            raise InvalidArgument(
+                f"line {line} of {path} cannot be read: {error}. Remove lines that are not records; and put text "
+                f'with a {separator!r} or a quote in quotes, doubling its own ("")'
+            ) from None
+
+
+def _json_lines(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+    with path.open(encoding="utf-8-sig") as file:
+        for line, text in enumerate(file, 1):
+            if not text.strip():
+                continue
+            try:
+                record = json.loads(text)
+            except ValueError as error:
+                record = error
+            if not isinstance(record, dict):
+                raise InvalidArgument(
+                    f"line {line} of {path} is not one JSON object, as each line of JSON Lines must be"
+                )
+            values = list(record.values())
+            yield line, [values[at] for at in _positions(list(record), wanted, f"line {line} of {path}")]
+
+
+def _parquet(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+    with needs_extra("text"):
+        import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            names = file.schema_arrow.names
+            names, numbers = [names[at] for at in _positions(names, wanted, str(path))], itertools.count()
+            for batch in file.iter_batches(1024, columns=sorted(set(names))):
+                for values in zip(*(batch[name].to_pylist() for name in names), strict=True):
+                    yield next(numbers), list(values)
+    except pyarrow.ArrowException as error:
+        raise InvalidArgument(f"{path} cannot be read as Parquet: {first_line(error)}") from None

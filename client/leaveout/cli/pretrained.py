@@ -1,0 +1,76 @@
+"""A Hugging Face folder or hub name as a model to register. None of its own code is run."""
+
+from typing import Any
+
+from leaveout.errors import InvalidArgument, first_line, listing
+from leaveout.extras import needs_extra
+
+with needs_extra("text"):
+    import peft
+    import transformers
+    from transformers.utils import find_adapter_config_file
+
+_KINDS = {
+    "ForSequenceClassification": "AutoModelForSequenceClassification",
+    "ForImageClassification": "AutoModelForImageClassification",
+    "ForCausalLM": "AutoModelForCausalLM",
+    "LMHeadModel": "AutoModelForCausalLM",
+    "ForConditionalGeneration": "AutoModelForSeq2SeqLM",
+}
+_ADAPTER_KINDS = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+}
+_SAFELY: dict[str, Any] = {"trust_remote_code": False}
+
+
+def load(name: str) -> tuple[Any, dict[str, Any]]:
+    """The model, and its loss and tokenizer or image processor as options of `register`."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        return _load(name)
+    except InvalidArgument:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InvalidArgument(f"{name!r} is no Hugging Face model that can be loaded: {first_line(error)}") from None
+
+
+def _load(name: str) -> tuple[Any, dict[str, Any]]:
+    adapter: Any = peft.PeftConfig.from_pretrained(name) if find_adapter_config_file(name) else None
+    base = adapter.base_model_name_or_path if adapter else name
+    made_as = (transformers.AutoConfig.from_pretrained(base, **_SAFELY).architectures or ["model"])[0]
+    kind = _ADAPTER_KINDS.get(adapter.task_type) if adapter else None
+    kind = kind or next((loader for ending, loader in _KINDS.items() if made_as.endswith(ending)), None)
+    if kind is None:
+        raise InvalidArgument(f"{name!r} is a {made_as}, not a classifier or a language model; register it from Python")
+    model, report = getattr(transformers, kind).from_pretrained(base, output_loading_info=True, **_SAFELY)
+    if adapter:
+        model = peft.PeftModel.from_pretrained(model, name)
+    trained = getattr(model.peft_config["default"], "modules_to_save", None) or () if adapter else ()
+    if untrained := [key for key in report["missing_keys"] if not any(part in key for part in trained)]:
+        raise InvalidArgument(f"{name!r} has no weights for {listing(sorted(untrained))}; pass the fine-tuned model")
+
+    if kind.endswith("LM"):
+        options: dict[str, Any] = {"loss": "causal_lm"}
+    elif model.config.problem_type == "multi_label_classification":
+        raise InvalidArgument(f"{name!r} has several labels for each row; register it from Python")
+    else:
+        options = {"loss": "mse" if model.config.num_labels == 1 else "cross_entropy"}
+    own = name if not adapter or _has_own_preparation(name) else base
+    if "Image" in kind:
+        return model, options | {"images": transformers.AutoImageProcessor.from_pretrained(own, **_SAFELY)}
+    if not _has_own_preparation(own):  # transformers would make up an empty tokenizer
+        raise InvalidArgument(f"{own!r} has no tokenizer; save the model's own there with tokenizer.save_pretrained")
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(own, **_SAFELY)
+    if model.config.pad_token_id is None:
+        model.config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    return model, options | {"tokenizer": tokenizer}
+
+
+def _has_own_preparation(name: str) -> bool:
+    files = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "preprocessor_config.json")
+    return any(
+        transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files
+    )

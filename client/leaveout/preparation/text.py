@@ -1,0 +1,114 @@
+"""Strings to token ids, and to labels that say which tokens' loss counts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from leaveout.columns import Column
+from leaveout.errors import InvalidArgument, first_line
+from leaveout.extras import needs_extra
+from leaveout.preparation.base import Place, Raw, require
+from leaveout.rows import CHAT, COMPLETION, IDS, IGNORED, LABELS, MASK, TEXT, TYPES, padded
+from leaveout.v1.preparation_pb2 import TextPreparation
+
+_FIELDS = {IDS: "ids", MASK: "attention_mask", TYPES: "type_ids"}
+
+
+def _load(definition: bytes) -> Any:
+    with needs_extra("server"):
+        from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_buffer(definition)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in its Rust is no Exception
+        raise InvalidArgument(f"the tokenizer cannot be read: {first_line(error)}") from None
+
+
+def _strings(raw: Raw, name: str, axes: Sequence[int]) -> np.ndarray:
+    values = raw[name]
+    if values.ndim not in axes or not values.size or not isinstance(values.flat[0], str):
+        raise InvalidArgument(f"{name!r} must hold strings, with one entry for each row")
+    return values
+
+
+class TextPreparer:
+    """`names` are the model's inputs; a lone one takes the ids. `widths` says how far to pad each at least."""
+
+    def __init__(
+        self,
+        description: TextPreparation,
+        definition: bytes,
+        names: Sequence[str],
+        loss: str,
+        widths: Mapping[str, int] | None = None,
+    ) -> None:
+        self._description, self._loss, self._widths = description, loss, widths or {}
+        self._fields = {name: _FIELDS.get(name, "ids") for name in names if name != LABELS}
+        if list(self._fields.values()).count("ids") != 1 or description.max_length < 0:
+            raise InvalidArgument(f"a model with a tokenizer can take only the inputs {', '.join(_FIELDS)}")
+        self.fillers = {name: description.pad_id * (field == "ids") for name, field in self._fields.items()}
+        self.tokenizer = _load(definition)
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        if description.truncate:
+            if description.max_length <= self.tokenizer.num_special_tokens_to_add(True):
+                raise InvalidArgument(f"max_length={description.max_length} leaves no room for any text; raise it")
+            side = "left" if description.keep_end else "right"
+            self.tokenizer.enable_truncation(description.max_length, direction=side)
+
+    def _encode(self, texts: Sequence[Any], place: Place, special_tokens: bool = True) -> list[Any]:
+        encodings, most = (
+            self.tokenizer.encode_batch(texts, add_special_tokens=special_tokens),
+            self._description.max_length,
+        )
+        for row, encoding in enumerate(encodings):
+            if not len(encoding):
+                raise place.error(row, "has no text; drop it")
+            if most and len(encoding) > most:
+                raise place.error(
+                    row, f"has {len(encoding)} tokens, but the model takes {most}; register with max_length to cut rows"
+                )
+        return encodings
+
+    def apply(self, raw: Raw, place: Place) -> tuple[dict[str, Column], np.ndarray | None]:
+        names = [CHAT] if CHAT in raw else [TEXT, COMPLETION] if COMPLETION in raw else [TEXT]
+        require(raw, names)
+        labels = None
+        if names != [TEXT] and self._loss == "causal_lm":
+            parts = _strings(raw, CHAT, [2]) if CHAT in raw else np.stack([_strings(raw, x, [1]) for x in names], 1)
+            encodings = self._encode(["".join(own) for own in parts], place, special_tokens=CHAT not in raw)
+            labels = [_counted(encoding, own) for encoding, own in zip(encodings, parts, strict=True)]
+            if place.noun == "query" and (idle := [(own[1:] == IGNORED).all() for own in labels]) and any(idle):
+                raise place.error(idle.index(True), "has no answer to score: it is empty, or max_length cut it off")
+        elif self._loss == "seq2seq_lm":
+            require(raw, [TEXT, COMPLETION])
+            encodings = self._encode(_strings(raw, TEXT, [1]).tolist(), place)
+            labels = [np.array(own.ids) for own in self._encode(_strings(raw, COMPLETION, [1]).tolist(), place)]
+        elif names == [TEXT]:
+            texts = _strings(raw, TEXT, [1, 2] if raw[TEXT].shape[1:] == (2,) else [1]).tolist()
+            encodings = self._encode([own if isinstance(own, str) else tuple(own) for own in texts], place)
+        else:
+            raise InvalidArgument("completions and chats are for a language model, with loss='causal_lm'")
+        inputs: dict[str, Column] = {
+            name: padded([getattr(own, field) for own in encodings], self.fillers[name], self._widths.get(name, 0))
+            for name, field in self._fields.items()
+        }
+        width = self._widths.get(LABELS, 0) if self._loss == "seq2seq_lm" else next(iter(inputs.values())).shape[1]
+        return inputs, None if labels is None else padded(labels, IGNORED, width)
+
+    def decode(self, inputs: Mapping[str, np.ndarray]) -> list[str]:
+        ids = next(inputs[name] for name, field in self._fields.items() if field == "ids")
+        real = inputs[MASK] != 0 if MASK in inputs else ids != self._description.pad_id
+        return self.tokenizer.decode_batch([row[own].tolist() for row, own in zip(ids, real, strict=True)])
+
+
+def _counted(encoding: Any, parts: Sequence[str]) -> np.ndarray:
+    """The parts are tokenised as one text, as in training, and a token belongs to the part in which it ends."""
+    ends = np.cumsum([len(part) for part in parts])
+    last = np.array([end for _, end in encoding.offsets])
+    # A token that the tokenizer adds, such as a closing one, has no offsets, and follows the one before it.
+    owners = np.searchsorted(ends, np.maximum.accumulate(last) - 1, "right")
+    return np.where(owners % 2 == 1, encoding.ids, IGNORED)

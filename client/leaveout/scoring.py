@@ -1,0 +1,84 @@
+"""Streams of scores: over as many requests as the queries need, and resumed where one breaks."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from leaveout import answers
+from leaveout.connection import Attempts, Connection
+from leaveout.errors import Error, UndefinedWarning
+from leaveout.requests import Piece
+from leaveout.v1 import influence_service_pb2 as pb
+
+# One query's result, in its parts.
+Scored = tuple[pb.Provenance, list[pb.QueryInfluence]]
+
+
+def by_query(replies: Iterable[pb.ScoreInfluenceResponse]) -> Iterator[Scored]:
+    parts = []
+    for reply in replies:
+        for part in reply.results:
+            parts.append(part)
+            if not part.continues:
+                yield reply.provenance, parts
+                parts = []
+
+
+def resumed(
+    ask: Callable[[int], Iterable[pb.ScoreInfluenceResponse]], count: int, attempts: Attempts
+) -> Iterator[Scored]:
+    """`ask` is given how many of the `count` results have arrived whole, and asks for the others."""
+    done = 0
+    while done < count:
+        try:
+            for result in by_query(ask(done)):
+                done += 1
+                attempts.progressed()
+                yield result
+            return
+        except Error as error:
+            if done < count:
+                attempts.pause_or_raise(error)
+
+
+def scored(
+    connection: Connection, pieces: Callable[[], Iterator[Piece]], timeout: float | None, **settings: Any
+) -> Iterator[Scored]:
+    attempts, stub, rest = Attempts(connection, timeout), connection.influence, pieces()
+
+    def request(piece: Piece, skip: int = 0) -> pb.ScoreInfluenceRequest:
+        return pb.ScoreInfluenceRequest(queries=piece.message(skip), packed=True, **settings)
+
+    def results(piece: Piece) -> Iterator[Scored]:
+        count = 1 if settings["aggregate"] else len(piece)
+        return resumed(
+            lambda done: connection.stream(stub.ScoreInfluence, request(piece, done), attempts.timeout), count, attempts
+        )
+
+    if not settings["aggregate"]:
+        return itertools.chain.from_iterable(map(results, rest))
+    leading = list(itertools.islice(rest, 2))
+    if len(leading) == 1:
+        return results(leading[0])
+    readings = itertools.chain([itertools.chain(leading, rest)], iter(pieces, None))
+
+    def together(_: int) -> Iterator[pb.ScoreInfluenceResponse]:
+        messages = (pb.AggregateInfluenceRequest(request=request(piece)) for piece in next(readings))
+        return (reply.response for reply in connection.exchange(stub.AggregateInfluence, messages, attempts.timeout))
+
+    return resumed(together, 1, attempts)
+
+
+def as_array(results: Iterable[Scored]) -> np.ndarray:
+    """A line for each query. A plain array has no room for the reason for NaN, so that is a warning."""
+    lines, reasons = [], dict[str, int]()
+    for query, (_, parts) in enumerate(results):
+        lines.append(answers.scores(parts))
+        if parts[0].undefined:
+            reasons.setdefault(parts[0].undefined, query)
+    for reason, query in reasons.items():
+        warnings.warn(f"scores of query {query} are NaN: {reason}", UndefinedWarning, stacklevel=3)
+    return np.stack(lines)

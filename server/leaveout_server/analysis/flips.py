@@ -1,0 +1,131 @@
+"""A small set of training rows whose removal takes a measure across a threshold."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leaveout.errors import InvalidArgument
+from leaveout_server.analysis.engine import Engine
+from leaveout_server.analysis.groups import Group
+from leaveout_server.analysis.influence import to_host
+from leaveout_server.analysis.question import Question
+from leaveout_server.analysis.removal import Method
+from leaveout_server.graph.network import backward
+from leaveout_server.index.base import Select
+from leaveout_server.index.live import scores_along
+
+# Scores understate a group's effect, so a round takes only rows for this share of the way that is left.
+_STRIDE = 1 / 3
+_FIRST_SHORTLIST = 32
+
+
+@dataclass(frozen=True)
+class Flip:
+    rows: np.ndarray
+    before: float
+    after: float
+    method: Method
+    target: np.ndarray | None
+    reason: str  # why no set was found; empty if one was
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    rows: Tensor
+    group: Group
+    value: float
+    left: float  # of the way to the threshold: below 0 once it is crossed, and NaN if that is undefined
+    undefined: str
+
+    @property
+    def crossed(self) -> bool:
+        return self.left < 0
+
+
+class _Search:
+    def __init__(self, engine: Engine, question: Question, threshold: float, most: int) -> None:
+        self._engine, self._question, self._threshold, self._most = engine, question, threshold, most
+        self._objective = engine.fit.objective
+        self.posed = next(question.map(lambda posed: posed, 0))
+        self._sign = 1 if float(self.posed.values) < threshold else -1
+        self._base = float(self.posed.under(self._objective.network))
+        self._tried = 0
+
+    def attempt(self, rows: Tensor) -> _Attempt:
+        self._tried += 1
+        self._objective.rows.pacer.pause("trying sets of rows", self._tried)
+        group = Group(self._engine, rows, Method.AUTO)
+        effect = next(group.effects(self._question))
+        value = self._base + float(effect.change[0])
+        return _Attempt(rows, group, value, self._sign * (self._threshold - value), effect.undefined.get(0, ""))
+
+    def first_order(self, left: float) -> tuple[Tensor, Tensor]:
+        """The rows that push the right way, best first, and by how much. A sketch gives as many as could matter."""
+        index, select = self._engine.index, Select.POSITIVE if self._sign > 0 else Select.NEGATIVE
+        count = min(self._most, _FIRST_SHORTLIST) if index.kind == "sketch" else self._most
+        while True:
+            top = index.top(self.posed.gradients, None, count, select)
+            gains = self._sign * top.scores[0].cpu()
+            if count == self._most or gains[-1] <= 0 or gains.sum() > 2 * left:
+                return top.places[0].cpu()[gains > 0], gains[gains > 0]
+            count = min(self._most, 4 * count)
+
+    def _rescored(self, reached: _Attempt, pool: Tensor) -> tuple[Tensor, Tensor]:
+        """As `first_order`, for the model without the rows that are already chosen."""
+        theta = (self._objective.theta + reached.group.step).requires_grad_()
+        value = self.posed.under(self._objective.network.at(theta))
+        direction = reached.group.solve(backward(value, [theta], torch.ones_like(value))[0])
+        gains = self._sign * scores_along(self._objective.at(theta.detach()), direction[None], pool)[0].cpu()
+        gains, order = gains.masked_fill(torch.isin(pool, reached.rows), 0).sort(descending=True, stable=True)
+        return pool[order][gains > 0], gains[gains > 0]
+
+    def shortest_start(self, crossed: _Attempt, too_few: int) -> _Attempt:
+        """Bisects between a start of the rows that is known to be too short, and all of them."""
+        while len(crossed.rows) - too_few > 1:
+            middle = self.attempt(crossed.rows[: (len(crossed.rows) + too_few) // 2])
+            crossed, too_few = (middle, too_few) if middle.crossed else (crossed, len(middle.rows))
+        return crossed
+
+    def greedy(self, reached: _Attempt, rows: Tensor, gains: Tensor) -> tuple[_Attempt, str]:
+        """The set, or else the closest attempt and why it went no further."""
+        pool, closest = self._objective.rows.numbers() if self._engine.fit.inverse.exact else rows, reached
+        while len(rows) and len(reached.rows) < self._most:
+            count = max(int((gains.cumsum(0) <= _STRIDE * reached.left).sum()), 1 + len(reached.rows) // 16)
+            further = self.attempt(torch.cat([reached.rows, rows[: min(count, self._most - len(reached.rows))]]))
+            if further.crossed:
+                return self.shortest_start(further, len(reached.rows)), ""
+            if further.undefined:
+                return closest, further.undefined
+            reached, closest = further, further if further.left < closest.left else closest
+            additive = reached.group.method is Method.FIRST_ORDER
+            rows, gains = (rows[count:], gains[count:]) if additive else self._rescored(reached, pool)
+        if len(reached.rows) < self._most:
+            return closest, "no other row's removal moves the measure that way"
+        return closest, f"no set of up to {self._most} rows was found that does it"
+
+
+def smallest_flip(engine: Engine, question: Question, threshold: float, most: int | None) -> Flip:
+    if question.count != 1:
+        raise InvalidArgument(f"a flip is for one query, not {question.count}; ask about each in turn")
+    count = len(engine.fit.objective.rows)
+    if count < 2:
+        raise InvalidArgument("the model has only one training row, so none can be removed")
+    most = min(count - 1, most or math.ceil(count / 4))
+    search = _Search(engine, question, threshold, most)
+    best = start = search.attempt(torch.zeros(0, dtype=torch.int64, device="cpu"))
+    reason = start.undefined
+    if start.left >= 0:
+        ranked, gains = search.first_order(start.left)
+        best, reason = search.greedy(start, ranked, gains)
+        # Correcting for the rows already chosen nearly always helps, but the plain ranking must never do better.
+        rival = search.attempt(ranked[: most if reason else len(best.rows) - 1])
+        if rival.crossed:
+            best, reason = search.shortest_start(rival, 0), ""
+    targets, before = search.posed.targets, float(search.posed.values)
+    after = before if best.undefined else best.value
+    return Flip(
+        best.rows.numpy(), before, after, best.group.method, None if targets is None else to_host(targets), reason
+    )

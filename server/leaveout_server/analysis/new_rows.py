@@ -1,0 +1,51 @@
+"""What adding rows that were never trained on would change."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leaveout_server.analysis.engine import Engine
+from leaveout_server.analysis.influence import NO_GRADIENT, Influences, marked, to_host
+from leaveout_server.analysis.question import UNSEEN, Posed, Question
+from leaveout_server.graph.rows import Batch, Rows
+from leaveout_server.index.live import scores_along
+
+_FIRST_OF_ITS_KIND = (
+    "a candidate would be the first row to decide a direction of the parameters, as with a new category; add a penalty"
+)
+
+
+def score_new(engine: Engine, question: Question, candidates: Rows) -> Iterator[Influences]:
+    fit = engine.fit
+    objective, inverse = replace(fit.objective, rows=candidates), fit.inverse
+    network = objective.network
+
+    def check(batch: Batch) -> list[Tensor]:
+        outputs = network.outputs(batch)
+        objective.loss.plain.check(outputs, batch)
+        batch.refuse(~objective.loss.values(outputs, batch).isfinite(), "its loss is NaN or infinite")
+        if inverse.singular:
+            return [inverse.unseen(objective.row_gradients(batch).flat()[:, 0])]
+        return [torch.zeros(len(batch), dtype=torch.bool, device=outputs.device)]
+
+    (novel,) = candidates.collect(check, objective.row_bytes(extra=3 * len(network.theta) * inverse.singular))
+
+    def work(posed: Posed) -> Influences:
+        directions = inverse.solve_rows(posed.gradients, network.layout)[:, 0]
+        # Each candidate's gradient comes weighted by one over their number.
+        scores = scores_along(objective, directions, None) * (-len(candidates) / len(fit.objective.rows))
+        reasons = {NO_GRADIENT: ~scores.isfinite().all(1)}
+        reasons |= {UNSEEN: inverse.unseen(posed.gradients.flat()[:, 0])} if inverse.singular else {}
+        undefined, (scores,) = marked(reasons, np.arange(len(posed)), scores)
+        if novel.any():
+            undefined = dict.fromkeys(range(len(posed)), _FIRST_OF_ITS_KIND) | undefined
+        found = to_host(scores.masked_fill(novel, torch.nan)).astype(np.float64)
+        targets = None if posed.targets is None else to_host(posed.targets)
+        return Influences(
+            posed.values.tolist(), targets, None, found, [len(candidates)] * len(posed), None, None, undefined
+        )
+
+    return question.map(work, network.theta.itemsize * (3 * len(network.theta) + 4 * len(candidates)))

@@ -1,0 +1,81 @@
+"""Who may call what, and how many calls run at once."""
+
+import hmac
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import grpc
+
+from leaveout import errors
+
+# These change the store, probe it, or run a graph that the caller supplies.
+_WRITES = {"RegisterModel", "DeleteModel", "FindMissingBlobs", "EstimateModel"}
+STALLED_SECONDS = 5.0
+
+
+class Tokens:
+    """Each list is separated by commas, so that a token can be replaced without a gap."""
+
+    def __init__(self, read_write: str | None, read_only: str | None) -> None:
+        self._writers, self._readers = (_credentials(tokens) for tokens in (read_write, read_only))
+
+    def __bool__(self) -> bool:
+        return bool(self._writers or self._readers)
+
+    def check(self, offered: str, method: str) -> None:
+        if not self or _among(offered, self._writers):
+            return
+        if not _among(offered, self._readers):
+            raise errors.Unauthenticated("the token is missing or wrong; send 'authorization: Bearer TOKEN'")
+        if method in _WRITES:
+            raise errors.PermissionDenied(f"the token is read-only, and {method} needs one that may write")
+
+
+def _credentials(tokens: str | None) -> list[bytes]:
+    # A secret that was read from a file often ends in a line break.
+    found = [f"Bearer {token.strip()}".encode() for token in (tokens or "").split(",") if token.strip()]
+    if tokens and not found:
+        raise errors.InvalidArgument("the token is empty; set one, or leave the option out")
+    return found
+
+
+def _among(offered: str, credentials: Sequence[bytes]) -> bool:
+    return sum(hmac.compare_digest(offered.encode(), known) for known in credentials) > 0
+
+
+class Seat:
+    """One admitted call. `waiting_since` is set while it waits for its caller to read or to send."""
+
+    def __init__(self, context: grpc.ServicerContext) -> None:
+        self.context = context
+        self.waiting_since: float | None = None
+
+
+class Admissions:
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.Lock()
+        self._seats: set[Seat] = set()
+
+    def __len__(self) -> int:
+        return len(self._seats)
+
+    @contextmanager
+    def seat(self, context: grpc.ServicerContext) -> Iterator[Seat]:
+        """When all are taken, a call whose caller has stalled gives way; its client can resume it."""
+        own = Seat(context)
+        with self._lock:
+            if len(self._seats) >= self._most:
+                now = time.monotonic()
+                stalest = min(self._seats, key=lambda seat: seat.waiting_since or now)
+                if now - (stalest.waiting_since or now) < STALLED_SECONDS:
+                    raise errors.Overloaded(f"the server has {self._most} calls in progress; try again shortly")
+                self._seats.remove(stalest)
+                stalest.context.cancel()
+            self._seats.add(own)
+        try:
+            yield own
+        finally:
+            with self._lock:
+                self._seats.discard(own)
