@@ -3,9 +3,14 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import nn
 
 
@@ -70,3 +75,28 @@ def trained(module, x, y, steps=40):
         nn.functional.cross_entropy(module(torch.as_tensor(x).float()), torch.as_tensor(y)).backward()
         optimiser.step()
     return module
+
+
+def loans(rows=200, seed=0):
+    """A frame with text columns, empty cells, a rare category and a column that no model uses; and its labels."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "name": [f"borrower {row}" for row in range(rows)],
+            "home": random.choice(["rent", "own", "parents", "boat"], rows, p=[0.45, 0.35, 0.17, 0.03]),
+            "income": random.lognormal(4, 0.5, rows),
+            "age": random.integers(18, 70, rows),
+            "job": random.choice(["fixed", "freelance"], rows),
+        },
+        index=[f"L{seed}-{row}" for row in range(rows)],
+    )
+    merit = np.log(frame.income) - 4 + (frame.home == "own") + random.logistic(size=rows) / 2
+    frame.loc[random.random(rows) < 0.1, "income"] = np.nan
+    frame.loc[random.random(rows) < 0.1, "home"] = np.nan
+    return frame, np.where(merit > 0.3, "good", "bad")
+
+
+def loan_pipeline(**encoding):
+    numbers = make_pipeline(SimpleImputer(strategy="median", add_indicator=True), StandardScaler())
+    words = make_pipeline(SimpleImputer(strategy="most_frequent"), OneHotEncoder(**encoding))
+    return make_pipeline(make_column_transformer((numbers, ["income", "age"]), (words, ["home", "job"])), logistic())

@@ -1,0 +1,70 @@
+"""A file as people save it reads as a clean one does, or is refused with the cause."""
+
+import json
+
+import pandas as pd
+import pytest
+
+from leaveout import InvalidArgument
+from leaveout.cli.files import read_records
+
+RECORDS = [["good, very", "glad"], ['say "no";\nnever', "sad"], ["NA", "sad"], ["007", "glad"]]
+CLEAN = 'id,text,label\n1,"good, very",glad\n2,"say ""no"";\nnever",sad\n3,NA,sad\n4,007,glad\n'
+
+
+def read(tmp_path, content, name="rows.csv"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_records(tmp_path / name, ["text", "label"]))
+
+
+def separated(separator):
+    return pd.DataFrame(RECORDS, columns=["text", "label"]).to_csv(sep=separator)
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        (CLEAN, [2, 3, 5, 6]),
+        (CLEAN.rstrip(), [2, 3, 5, 6]),
+        ("\ufeff" + pd.DataFrame(RECORDS, columns=["text", "label"]).to_csv(index=False), [2, 3, 5, 6]),
+        *((separated(separator), [2, 3, 5, 6]) for separator in ";\t|"),
+        (CLEAN.replace("text,label", " Text ,LABEL"), [2, 3, 5, 6]),
+        (CLEAN.replace("\n3", "\n\n,,\n3") + "\n \n", [2, 3, 7, 8]),
+        ("Reviews, by label\n\n" + CLEAN, [4, 5, 7, 8]),
+        ("sep=;\n" + separated(";"), [3, 4, 6, 7]),
+        (CLEAN.replace("glad\n", "glad\r\n").replace("label\n", "label\r\n"), [2, 3, 5, 6]),
+        (CLEAN.replace("glad\n", "glad,\n").replace("label\n", "label,,\n"), [2, 3, 5, 6]),
+    ],
+)
+def test_csv_as_people_save_it(tmp_path, content, lines):
+    assert read(tmp_path, content) == list(zip(lines, RECORDS, strict=True))
+
+
+def test_json_lines_and_parquet(tmp_path):
+    lines = "\ufeff" + "\n\n".join(json.dumps({"Label": label, "text": text}) for text, label in RECORDS)
+    assert read(tmp_path, lines, "rows.JSONL") == list(zip([1, 3, 5, 7], RECORDS, strict=True))
+    parquet = pd.DataFrame(RECORDS, columns=["TEXT", "label"]).to_parquet()
+    assert read(tmp_path, parquet, "rows.parquet") == list(enumerate(RECORDS))
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (CLEAN.replace("label", "mood"), "a.csv", "no column 'label'; it has 'id', 'text', 'mood'"),
+        (CLEAN.replace("id", "text"), "a.csv", "more than one column 'text'"),
+        (CLEAN + "5,good, very,glad\n", "a.csv", "line 7 .* 4 fields, but the header has 3"),
+        (CLEAN + "Total: 4\n", "a.csv", "line 7 .* 1 fields"),
+        (CLEAN + '5,"open,glad\n6,ok,sad\n', "a.csv", "line 7 .* unexpected end"),
+        (CLEAN + CLEAN, "a.csv", "line 7 .* repeats the header"),
+        (CLEAN.encode("utf-16"), "a.csv", "not UTF-8"),
+        ((CLEAN + "5,café,glad").encode("cp1252"), "a.csv", "not UTF-8"),
+        ("\n", "a.csv", "is empty"),
+        ('{"text": "a", "label": 1}\n{"text": "b"}', "a.jsonl", "line 2 .* no column 'label'"),
+        ('[{"text": "a", "label": 1}]', "a.json", "line 1 .* not one JSON object"),
+        (CLEAN, "a.parquet", "cannot be read as Parquet"),
+        (CLEAN, "a.xlsx", "not CSV"),
+    ],
+)
+def test_a_file_that_is_unclear_is_refused_with_the_cause(tmp_path, content, name, message):
+    with pytest.raises(InvalidArgument, match=message):
+        read(tmp_path, content, name)

@@ -1,0 +1,116 @@
+"""Datasets and loaders are read whole, in their own order, and in bounded memory."""
+
+import tracemalloc
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.utils import data
+
+from leaveout import InvalidArgument
+from leaveout.registration import prepare
+from oracle import assert_close
+from samples import mlp
+from texts import classifier, sentences, tokenizer
+
+X, Y = torch.randn(301, 4, generator=torch.Generator().manual_seed(0)), torch.arange(301) % 3
+OPTIONS = {"loss": "cross_entropy", "damping": 0.1}
+
+
+class Pairs(data.Dataset):
+    def __init__(self, change=lambda x, row: x):
+        self.change = change
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, row):
+        return self.change(X[row], row), int(Y[row])
+
+
+class Endless(data.IterableDataset):
+    def __iter__(self):
+        return zip(X.numpy(), Y.numpy(), strict=True)
+
+
+SOURCES = {
+    "dataset": Pairs,
+    "tensors": lambda: data.TensorDataset(X, Y),
+    "shuffled": lambda: data.DataLoader(Pairs(), 64, shuffle=True, drop_last=True),
+    "own collation": lambda: data.DataLoader(
+        Pairs(), 7, shuffle=True, collate_fn=lambda rows: data.default_collate(rows)
+    ),
+    "whole sampler": lambda: data.DataLoader(Pairs(), sampler=data.SubsetRandomSampler(range(301))),
+    "iterable": lambda: data.DataLoader(Endless(), 16),
+    "generator": lambda: iter(Endless()),
+    "hugging face": lambda: datasets.Dataset.from_dict({"x": X, "label": Y}).with_format("torch"),
+    "hugging face, streamed": lambda: (
+        datasets.Dataset.from_dict({"x": X, "label": Y}).to_iterable_dataset().with_format("torch")
+    ),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_source_gives_the_version_that_arrays_do(client, source):
+    network = mlp(4, 5, 3)
+    expected = client.register("arrays", network, (X, Y), **OPTIONS)
+    model = client.register("streamed", network, SOURCES[source](), **OPTIONS)
+    assert model.info.version == expected.info.version
+    assert_close(model.scores(SOURCES[source]()), expected.scores((X, Y)))
+
+
+def test_token_lists_are_padded_across_chunks(client):
+    module, texts = classifier(), ["ok"] * 40 + sentences(100)
+    labels = np.arange(140) % 2
+    dataset = datasets.Dataset.from_dict({"text": texts, "label": labels}).map(lambda row: tokenizer()(row["text"]))
+    rows = dict(tokenizer()(texts, padding=True, return_tensors="np")), labels
+    expected = client.register("padded", module, rows, **OPTIONS).scores(rows)
+    loader = data.DataLoader(
+        dataset.remove_columns("text"), 8, collate_fn=transformers.DataCollatorWithPadding(tokenizer())
+    )
+    for source in (dataset, dataset.remove_columns("attention_mask"), loader):
+        assert_close(client.register("lists", module, source, **OPTIONS).scores(source), expected)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (Pairs(lambda x, _: x.flip(0) if torch.rand(()) < 0.2 else x), "differ when they are read twice.*augmentation"),
+        (data.DataLoader(Pairs(), 8, collate_fn=lambda rows: (torch.rand(len(rows), 4), Y[: len(rows)])), "read twice"),
+        (data.DataLoader(Pairs(), sampler=data.SubsetRandomSampler(range(200))), "pass Subset"),
+        (data.DataLoader(Pairs(), sampler=data.WeightedRandomSampler(torch.ones(301), 301)), "`weights`"),
+        (data.DataLoader(Pairs(), sampler=data.DistributedSampler(Pairs(), 2, 0)), "each row once"),
+        (data.DataLoader(Pairs(), batch_sampler=[[0, 1], [2]]), "each row once"),
+        (Pairs(lambda x, row: x[:3] if row >= 32 else x), "from training row 32 on"),
+        (Pairs(lambda x, row: x * torch.nan if row == 290 else x), "training row 290 has nan"),
+        (data.TensorDataset(X, Y, Y), "not 3 things"),
+        (data.TensorDataset(X[:0], Y[:0]), "no rows"),
+        (datasets.DatasetDict(train=datasets.Dataset.from_dict({"x": [1]})), "has the splits train"),
+    ],
+)
+def test_a_source_that_cannot_be_trusted_is_refused(client, source, message):
+    with pytest.raises(InvalidArgument, match=message):
+        client.register("bad", mlp(4, 5, 3), source, **OPTIONS)
+
+
+def test_memory_does_not_grow_with_the_rows():
+    class Wide(data.Dataset):
+        def __init__(self, count):
+            self.count = count
+
+        def __len__(self):
+            return self.count
+
+        def __getitem__(self, row):
+            return np.full(2**14, row, np.float32), row % 3
+
+    def peak(count):
+        tracemalloc.start()
+        prepare(network, Wide(count), **OPTIONS).with_blobs()
+        return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
+
+    network = mlp(2**14, 3)
+    prepare(network, Wide(3), **OPTIONS)  # the first export imports a great deal
+    assert peak(4000) < peak(400) + 2**23  # the rows take 250 MiB
