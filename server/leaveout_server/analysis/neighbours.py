@@ -1,2 +1,98 @@
-def held_out_votes(*a):
-    return []
+"""Guesses each row's class from the other rows alone, by how the model sees them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph.rows import Batch, Pacer, seeded_signs
+
+_LAYERS = 4
+_FEWEST_VOTERS, _MOST_VOTERS, _MOST_NEIGHBOURS = 10, 16384, 200
+_FEWEST_FEATURES, _MOST_FEATURES, _FEATURE_ELEMENTS = 64, 2048, 2**26
+
+
+def _folded(x: Tensor, width: int) -> Tensor:
+    """At most `width` columns. Adding columns up with random signs keeps angles on average."""
+    if x.shape[1] <= width:
+        return x
+    signed = x * seeded_signs(torch.zeros(1, dtype=torch.int64, device="cpu"), x.shape[1:], x)
+    return F.pad(signed, (0, -x.shape[1] % width)).unflatten(1, (-1, width)).sum(1)
+
+
+def _features(objective: Objective) -> Tensor | None:
+    """The inputs of a few layers, averaged over positions; and which tokens a row has, if their table is trained."""
+    network, rows = objective.network, objective.rows
+    tokens = not rows.first.inputs[0].is_floating_point() and any(layer.looked_up for layer in network.layout.layers)
+    # A trained table memorises labels, and passes them on to the layers after pooling. The tokens cannot.
+    layers = [at for at, x in enumerate(network.trace(rows.first).linear_inputs()) if x.shape[1] > 1 or not tokens]
+    chosen = sorted({layers[step * (len(layers) - 1) // (_LAYERS - 1)] for step in range(_LAYERS) if layers})
+    if not chosen and not tokens:
+        return None
+    width = max(_FEWEST_FEATURES, min(_FEATURE_ELEMENTS // len(rows), _MOST_FEATURES) // (len(chosen) + tokens))
+
+    def work(batch: Batch) -> list[Tensor]:
+        inputs, lengths, parts = network.trace(batch).linear_inputs(), rows.source.lengths, []
+        for x in (inputs[at].float() for at in chosen):
+            real = x.new_ones(x.shape[:2])
+            if lengths is not None and x.shape[1] == batch.inputs[0].shape[1]:
+                real = (torch.arange(x.shape[1], device="cpu") < lengths[batch.numbers, None]).to(x)
+            parts.append(_folded((x * real[..., None]).sum(1) / real.sum(1, keepdim=True), width))
+        if tokens:
+            buckets = batch.inputs[0].reshape(len(batch), -1).long() % width
+            bag = torch.zeros(len(batch), width, device=buckets.device)
+            parts.append(bag.scatter_(1, buckets, 1.0))
+        return parts
+
+    parts = rows.collect(work, objective.row_bytes(extra=_MOST_FEATURES), stage="reading features")
+    if network.is_linear and not tokens and parts[0].ne(0).float().mean() > 0.1:
+        parts[0] = parts[0] / parts[0].std(0, correction=0).clamp_min(1e-30)  # a table's columns have any units
+    if tokens:
+        parts[-1] = F.normalize(parts[-1] * (len(rows) / parts[-1].sum(0).clamp_min(1)).log())
+    return F.normalize(torch.cat([F.normalize(x - x.mean(0)) for x in parts], 1))
+
+
+def _votes(features: Tensor, voters: Tensor, ballots: Tensor, places: Tensor, pacer: Pacer) -> Tensor:
+    """The nearest voters' ballots for the rows at `places`. Nearer ones count for more, and no row votes for itself."""
+    count = max(1, min(_MOST_NEIGHBOURS, len(voters) // (2 * ballots.shape[1])))
+    known, weights = features[voters], 1 / (5 + torch.arange(count, device=features.device, dtype=features.dtype))
+    tallies = []
+    for some in places.split(1024):
+        pacer.pause("asking neighbours", int(some[0]), len(features))
+        nearest = (features[some] @ known.mT).masked_fill_(some[:, None] == voters, -2).topk(count).indices
+        tallies.append(F.embedding_bag(nearest, ballots, mode="sum", per_sample_weights=weights.expand_as(nearest)))
+    return F.normalize(torch.cat(tallies), 1)
+
+
+def _probe(features: Tensor, voters: Tensor, ballots: Tensor) -> Tensor:
+    """Ridge regression on the voters, each predicted as if it were left out, at the penalty that predicts best."""
+    prior, centred = ballots.mean(0), features - features[voters].mean(0)
+    seen = centred[voters]
+    values, vectors = torch.linalg.eigh(seen.mT @ seen)
+    seen, values = seen @ vectors, values.clamp_min(0)
+    pulls, squares = seen.mT @ (ballots - prior), seen.square()
+
+    def fitted(penalty: float) -> tuple[Tensor, Tensor]:
+        gains = 1 / (values + penalty)
+        weights, leverages = gains[:, None] * pulls, squares @ gains + 1 / len(seen)
+        return weights, ballots - (ballots - prior - seen @ weights) / (1 - leverages[:, None])
+
+    penalties = [(float(values.mean()) or 1) * 10 ** (step / 2) for step in range(-4, 5)]
+    weights, left_out = min(map(fitted, penalties), key=lambda fit: float((fit[1] - ballots).square().sum()))
+    guesses = (centred @ (vectors @ weights) + prior).index_copy_(0, voters, left_out)
+    return F.normalize(guesses.clamp(0.1 / max(10, len(prior)), 1), 1)
+
+
+def held_out_guesses(objective: Objective, labels: Tensor, labelled: Tensor, classes: int) -> list[Tensor]:
+    """Class probabilities by a vote of neighbours and by a linear probe; none if the model offers nothing to go by."""
+    rows, features = objective.rows, _features(objective)
+    voters = rows.sample(_MOST_VOTERS).to(labels.device)
+    voters = voters[labelled[voters]]
+    if features is None or len(voters) < _FEWEST_VOTERS:
+        return []
+    ballots = F.one_hot(labels[voters], classes).to(features)
+    # A voter whose own label its neighbours dispute counts for less.
+    support = _votes(features, voters, ballots, voters, rows.pacer)
+    trust = (3 * (support * ballots).sum(1) / support.amax(1)).clamp(0.03, 1).square()
+    everyone = torch.arange(len(features), device=features.device)
+    return [_votes(features, voters, ballots * trust[:, None], everyone, rows.pacer), _probe(features, voters, ballots)]

@@ -9,11 +9,12 @@ from torch import Tensor
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.leave_one_out import leave_one_out
-from leaveout_server.analysis.neighbours import held_out_votes
+from leaveout_server.analysis.neighbours import held_out_guesses
 from leaveout_server.analysis.removal import Method
 from leaveout_server.graph.rows import Batch
 
 _MOST_SUGGESTED_OUTPUTS = 64
+_FLOOR = 0.003
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,8 @@ def _doubts(engine: Engine) -> dict[str, Tensor]:
         left_out = _log_chances(outputs.to(own))
         own = torch.where(left_out.isfinite().all(1, keepdim=True), left_out, own)
     labelled, given = labels >= 0, labels.clamp(0, classes - 1)[:, None]
-    chances = _combined(own, held_out_votes(objective, given[:, 0], labelled, classes))
+    guesses = torch.stack([own.exp().float(), *held_out_guesses(objective, given[:, 0], labelled, classes)])
+    # Their geometric mean. The floor keeps any one of them from ruling a class out alone.
+    chances = (guesses.double() + _FLOOR * min(1, 10 / classes)).log().mean(0).softmax(1)
     doubts = (1 - chances.gather(1, given)[:, 0]) * labelled
     return {"scores": doubts, "targets": given[:, 0], "suggested": chances.scatter(1, given, -1).argmax(1)}
-
-
-def _combined(own: Tensor, votes: list[Tensor]) -> Tensor:
-    return torch.stack([own.exp(), *votes]).mean(0).double()

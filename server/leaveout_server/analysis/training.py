@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.graph.rows import Batch
 
 _BATCH_ROWS, _COSTLY_BATCH_ROWS = 128, 16
 _MOST_STEPS, _FEWEST_STEPS = 500, 20
@@ -33,18 +34,27 @@ class Training:
 
         judging = rows.sample(min(_JUDGING_ROWS, self._steps * self._batch))
 
-        def loss_at(weights: Tensor) -> float:
-            return float(objective.loss_and_gradient(weights[None], numbers=judging)[0]) * len(rows) / len(judging)
-
         # A rate that leaves the model worse than it was is too high for it.
-        before = loss_at(theta)
+        before, mismatched = self._losses(theta, judging)
         for _ in range(4):
             (self.control,) = self._run(None)
-            after = loss_at(self.control)
+            after = self._losses(self.control, judging)[0]
             if after <= before + 0.1 * abs(before):
                 break
             self._rate /= 4
-        self.gain = (before - after) / (abs(before) or 1)
+        # Halving a loss that was next to nothing already is no sign of trouble.
+        self.gain = (before - after) / (max(abs(before), abs(mismatched) / 5) or 1)
+
+    def _losses(self, theta: Tensor, numbers: Tensor) -> list[float]:
+        """The mean loss of those rows; and the same with each row's outputs given to another."""
+        objective = self._objective.at(theta)
+
+        def work(batch: Batch) -> list[Tensor]:
+            outputs = objective.network.outputs(batch)
+            return [objective.loss.values(x, batch) @ batch.weights for x in (outputs, outputs.roll(len(batch) // 2, 0))]
+
+        sums = objective.rows.sum(work, objective.pass_bytes(), numbers)
+        return [float(total) * len(objective.rows) / len(numbers) for total in sums]
 
     def _batches(self) -> Iterator[Tensor]:
         count, generator = len(self._objective.rows), torch.Generator().manual_seed(0)

@@ -1,0 +1,67 @@
+"""Suspects are the labels that were made wrong, and the outliers that move a fit."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from sklearn.linear_model import PoissonRegressor, Ridge
+
+from leaveout_server.index.sketch import SketchIndex
+from leaveout_server.runtime import build
+from oracle import assert_close
+from samples import logistic, mlp, refitted, regression, trained
+from texts import language_model, sentences, tokenizer
+
+X, TRUTH = (part[:600] for part in load_digits(return_X_y=True))
+FLIPPED = np.arange(600) % 10 == 3
+LABELS = np.where(FLIPPED, (TRUTH + np.random.default_rng(0).integers(1, 10, 600)) % 10, TRUTH)
+
+
+@pytest.mark.parametrize("index", ["auto", "sketch"])
+def test_a_network_that_has_memorised_wrong_labels(client, monkeypatch, index):
+    if index == "sketch":
+        monkeypatch.setattr(build, "choose_index", lambda *_: SketchIndex)
+    network = trained(mlp(64, 64, 10, activation=torch.nn.ReLU), X / 16, LABELS, steps=300)
+    found = client.register(index, network, (X / 16, LABELS), loss="cross_entropy", curvature="ekfac").suspects(60)
+    losses = torch.nn.functional.cross_entropy(
+        network(torch.tensor(X / 16).float()), torch.tensor(LABELS), reduction="none"
+    )
+    assert FLIPPED[found.rows].mean() > max(0.85, FLIPPED[losses.topk(60).indices].mean())
+    assert (found.suggested == TRUTH[found.rows])[FLIPPED[found.rows]].mean() > 0.9
+    assert found.targets.tolist() == LABELS[found.rows].tolist()
+    assert 1 >= found.scores[0] >= found.scores[-1] >= 0
+
+
+def test_an_estimator_suggests_labels_as_the_user_has_them(either_client):
+    names = np.array(["odd", "even"])
+    truth, labels = names[1 - TRUTH % 2], names[(1 - TRUTH % 2) ^ FLIPPED]
+    model = either_client.register("parity", logistic(C=0.01).fit(X, labels), (X, labels), ids=np.arange(600) + 1000)
+    found = model.suspects(40, with_rows=True)
+    assert (found.suggested == truth[found.rows]).mean() > 0.9
+    assert np.array_equal(found.data["input"], X[found.ids - 1000])
+    assert len(model.suspects(10**6).rows) == 600
+
+
+def test_a_regressions_suspects_are_the_outliers_that_move_it(client):
+    x, y = regression(60, 2)
+    x[[7, 8]], y[[7, 8]] = [[0, 0], [4, 4]], [1 + 3, 4 + 4 * np.cos(1) + 1 + 3]  # equally wrong, but one is far out
+    found = client.register("outliers", Ridge().fit(x, y), (x, y)).suspects(2)
+    assert (found.measure, found.rows.tolist()) == ("loss_change", [8, 7])
+    without = np.array([refitted(Ridge(), x, y, [row]).predict(x[[row]])[0] for row in (8, 7)])
+    assert_close(found.suggested, without)
+    assert_close(found.scores, (without - y[[8, 7]]) ** 2 - (Ridge().fit(x, y).predict(x[[8, 7]]) - y[[8, 7]]) ** 2)
+
+
+def test_a_suggestion_is_in_the_targets_unit(client):
+    x, _ = regression(300, 2)
+    y = np.r_[200, np.random.default_rng(0).poisson(np.exp(3 + x[1:, 0] / 3))]
+    counts = PoissonRegressor(alpha=0, solver="newton-cholesky", tol=1e-12).fit(x, y)
+    found = client.register("counts", counts, (x, y)).suspects(1)
+    assert_close(found.suggested, refitted(counts, x, y, [0]).predict(x[:1]), 1e-3)
+
+
+def test_a_language_model_has_scores_but_no_suggestions(client):
+    model = client.register("prose", language_model(), sentences(30), loss="causal_lm", tokenizer=tokenizer())
+    found, loo = model.suspects(5), model.leave_one_out()
+    assert found.suggested is None
+    assert_close(found.scores, np.sort(loo.loo_loss - loo.loss)[:-6:-1])
