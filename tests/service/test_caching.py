@@ -73,3 +73,14 @@ def test_models_are_evicted_and_reloaded_under_the_budget(tmp_path):
         with pytest.raises(leaveout.ResourceExhausted, match=r"needs .* GiB.*use curvature='ekfac'"):
             client.register("big", mlp(4, 200, 3), TRAIN, loss="cross_entropy", curvature="exact")
         assert len(client.models()) == 6
+
+
+def test_a_version_answers_alike_whatever_the_budget_of_the_server_that_loads_it(tmp_path, cache):
+    with serving(tmp_path, redis=cache.url, memory=2**21) as (_, client):
+        model = register(client)
+        expected = model.scores(QUERIES)
+        assert model.info.curvature == "ekfac"
+    with serving(tmp_path, redis=cache.url) as (server, client):
+        assert_close(client.model("m").scores(QUERIES), expected, 1e-5)
+        assert metric(server, "leaveout_builds_total") == 0
+        assert register(client, name="anew").info.curvature == "exact"

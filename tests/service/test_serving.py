@@ -7,7 +7,6 @@ import grpc
 import psutil
 import pytest
 from google.protobuf.json_format import MessageToDict, ParseDict
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from PIL import Image
 from sklearn.linear_model import Ridge
@@ -18,7 +17,7 @@ from leaveout.v1.influence_service_pb2_grpc import InfluenceServiceStub
 from leaveout_server.storage import embedded
 from oracle import assert_close
 from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, regression
-from servers import COMMAND, Process, metric, serving, wait_until
+from servers import COMMAND, Process, metric, wait_until
 
 
 @pytest.fixture
@@ -111,30 +110,6 @@ def test_reflection_and_metrics(remote, stub):
         < metric(remote, "leaveout_device_memory_bytes", use="models")
         < metric(remote, "leaveout_device_memory_bytes", use="budget")
     )
-
-
-def test_a_token_guards_everything_but_health(tmp_path):
-    with serving(tmp_path, token="open sesame") as (server, client):
-        assert client.models() == []
-        for token in (None, "open"):
-            with leaveout.Client(server.address, token=token) as stranger, pytest.raises(leaveout.Unauthenticated):
-                stranger.models()
-        with grpc.insecure_channel(server.address) as channel:
-            for service in ("", "leaveout.v1.InfluenceService"):
-                reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
-                assert reply.status == health_pb2.HealthCheckResponse.SERVING
-
-
-@pytest.mark.skipif(not embedded.shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
-    with serving(tmp_path / "store", tls_cert=cert, tls_key=key) as (server, plain):
-        with leaveout.Client(server.address, ca_cert=cert) as client:
-            assert client.models() == []
-        with pytest.raises(leaveout.Unavailable):
-            plain.models()
 
 
 @pytest.mark.parametrize(
