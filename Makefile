@@ -13,7 +13,7 @@ demo: .venv/demo.installed
 	$(BIN)/leaveout demo
 
 test: .venv/dev.installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/dev.installed check-stubs
 	$(BIN)/ruff check .
@@ -33,7 +33,7 @@ check-stubs: .tools/installed
 # transformers would fail on a build of it that does not match torch's.
 peers:
 	$(PYTHON) -m venv benchmarks/.peers
-	benchmarks/.peers/bin/pip install --quiet "$(TORCH)" kronfluence==1.0.1 transformers
+	benchmarks/.peers/bin/pip install --quiet "$(TORCH)" kronfluence==1.0.1 cleanlab transformers
 	benchmarks/.peers/bin/pip uninstall --quiet --yes torchvision
 
 .venv/%.installed: pyproject.toml

@@ -9,7 +9,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -67,6 +67,13 @@ class Task:
                 optimizer.step()
             schedule.step()
         return model.eval()
+
+    def with_flipped_labels(self, seed: int) -> tuple["Task", np.ndarray]:
+        """A tenth of the rows get another class at random. Also returns which rows."""
+        (x, y), random = self.train, np.random.default_rng(seed)
+        classes, flipped = int(y.max()) + 1, random.permutation(len(y)) < len(y) // 10
+        labels = (y + torch.from_numpy(flipped * random.integers(1, classes, len(y)))) % classes
+        return replace(self, name=f"{self.name}-flipped-{seed}", train=(x, labels)), flipped
 
     def trained(self) -> nn.Module:
         """The model that is explained. Its weights are cached, so that every tool scores the same ones."""
@@ -274,6 +281,11 @@ REPORT = {task.__name__: task for task in (mlp, cnn, text)}
 UNSEEN = {task.__name__: task for task in (shallow, maxpool, lending)}
 TUNING = {task.__name__: task for task in (memorised, deep, pooled, dialogue, letters, narrow, credit, price)}
 TASKS = REPORT | UNSEEN | TUNING
+
+
+def share_found(scores: np.ndarray, flipped: np.ndarray) -> float:
+    """Of the flipped rows, among as many of the highest scores."""
+    return float(flipped[np.argsort(-scores)[: flipped.sum()]].mean())
 
 
 def peak_bytes(process: int | str = "self") -> int:
