@@ -27,7 +27,7 @@ class Process:
         arguments = [*command, "serve", "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0", "--store", store]
         with open(log, "w") if log else nullcontext() as errors:
             self.process = subprocess.Popen(
-                [*map(str, arguments), *options], stdout=subprocess.PIPE, stderr=errors, text=True
+                [*map(str, [*arguments, *options])], stdout=subprocess.PIPE, stderr=errors, text=True
             )
         greeting = self.process.stdout.readline()
         self.address, self.metrics_address = re.findall(r"127\.0\.0\.1:\d+", greeting)
@@ -63,8 +63,8 @@ def metric(server, name, **labels):
     return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)

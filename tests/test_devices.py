@@ -20,6 +20,10 @@ CASES = {
 }
 
 
+def first_parameter(module):
+    return next(module.named_parameters())[0] if isinstance(module, torch.nn.Module) else "coef"
+
+
 def answers(client, name, curvature):
     torch.manual_seed(0)
     module, train, loss = CASES[name]()
@@ -30,6 +34,10 @@ def answers(client, name, curvature):
         [top.scores for top in model.influence(train, top_k=3, select="positive")],
         *(model.leave_one_out([0, 3], method=method).loo_loss for method in ("auto", "first_order", "newton")),
         model.without([0, 3], train).change,
+        model.score_new(train, train, aggregate=True),
+        model.suspects(3).scores,
+        model.validate(groups=3, group_size=1, steps=2).predicted,
+        [model.smallest_flip(None, measure=leaveout.Parameter(first_parameter(module)), max_rows=2).after],
     ]
 
 

@@ -54,24 +54,35 @@ def serve(
     """Run the server."""
     with needs_extra("server"):
         from leaveout_server.rpc import logs
-        from leaveout_server.rpc.server import Config, Server
+        from leaveout_server.rpc.server import Config, Server, follow, join_world
         from leaveout_server.runtime.device import use_container_cores
 
     logs.configure(log_level, log_format == "json" if log_format else not sys.stderr.isatty())
     use_container_cores()
+    budget = None if memory is None else int(memory * 2**30)
+    config = Config(memory=budget, max_upload=int(max_upload * 2**30), **settings)
     stop = threading.Event()
+    world = join_world(config, stop)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    budget = None if memory is None else int(memory * 2**30)
-    server = Server(Config(memory=budget, max_upload=int(max_upload * 2**30), **settings))
+    gc.freeze()  # or each full collection would walk all of torch, and stall a query
+    if world and world.rank:
+        follow(config, world)
+        world.close()
+        return
+    server = Server(config, world)
     metrics = f", metrics at http://{server.metrics_address}/metrics" if server.metrics_address else ""
     health = f", health on {server.health_address}" if server.health_address else ""
     click.echo(f"leaveout is serving on {server.address} ({server.device.torch}){metrics}{health}")
-    gc.freeze()  # or each full collection would walk all of torch, and stall a query
     # A signal may go to another thread, and Python then handles it only once this one wakes.
-    while not stop.wait(0.2):
+    while not stop.wait(0.2) and not (world and world.lost.is_set()):
         pass
-    server.close(drain_seconds)
+    lost = world and world.lost.is_set()
+    server.close(0 if lost else drain_seconds)
+    if lost:
+        raise click.ClickException("a rank was lost; torchrun restarts the group if it has --max-restarts")
+    if world:
+        world.close()
 
 
 @click.command()

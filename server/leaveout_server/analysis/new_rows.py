@@ -20,7 +20,7 @@ _FIRST_OF_ITS_KIND = (
 
 def score_new(engine: Engine, question: Question, candidates: Rows) -> Iterator[Influences]:
     fit = engine.fit
-    objective, inverse = replace(fit.objective, rows=candidates), fit.inverse
+    objective, inverse = replace(fit.objective, rows=candidates, team=None), fit.inverse
     network = objective.network
 
     def check(batch: Batch) -> list[Tensor]:

@@ -25,7 +25,9 @@ class Training:
     """Makes the control run, which keeps every row. `gain` is the share of the training loss that it takes off."""
 
     def __init__(self, objective: Objective, steps: int | None, groups: int) -> None:
-        self._objective = objective = replace(objective, loss=objective.loss.plain)
+        self._objective = objective = replace(
+            objective, loss=objective.loss.plain, team=None
+        )  # a batch is too small to share
         rows, theta = objective.rows, objective.theta
         affordable = _BUDGET / (groups + 1) / (objective.pass_products / len(rows))  # rows for each run
         self._batch = min(len(rows), _BATCH_ROWS if affordable > _BATCH_ROWS * _MOST_STEPS / 4 else _COSTLY_BATCH_ROWS)
@@ -51,7 +53,9 @@ class Training:
 
         def work(batch: Batch) -> list[Tensor]:
             outputs = objective.network.outputs(batch)
-            return [objective.loss.values(x, batch) @ batch.weights for x in (outputs, outputs.roll(len(batch) // 2, 0))]
+            return [
+                objective.loss.values(x, batch) @ batch.weights for x in (outputs, outputs.roll(len(batch) // 2, 0))
+            ]
 
         sums = objective.rows.sum(work, objective.pass_bytes(), numbers)
         return [float(total) * len(objective.rows) / len(numbers) for total in sums]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from leaveout_server.curvature.ekfac import KroneckerInverse, samples_per_row
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.curvature.sharing import summed
 from leaveout_server.graph.rows import Batch, seeded_signs
 
 _DEFLATED = 8
@@ -32,31 +33,36 @@ def calibrate(objective: Objective, inverse: KroneckerInverse, added: Tensor) ->
     own, others = order[:sample], order[sample : 2 * sample]
     gradients = _probes(objective, own, max(1, min(_PROBES, _PROBE_ELEMENTS // size)))
     steps = inverse.solve(gradients)
-    resisted = float((steps.square() @ added).sum()) + _curvature_along(objective, steps, own)
+    resisted = float((steps.square() @ added).sum()) + float(_curvature_along(objective, steps, own)[0])
     if len(others):
-        resisted += _curvature_along(objective, steps, others) * (len(rows) - len(own)) / len(others)
+        resisted += float(_curvature_along(objective, steps, others)[0]) * (len(rows) - len(own)) / len(others)
     asked = float(torch.linalg.vecdot(gradients, steps).sum())
     return inverse.scaled(min(1.0, asked / resisted) if resisted else 1.0)
 
 
 def _probes(objective: Objective, numbers: Tensor, count: int) -> Tensor:
     """Sums of the rows' gradients with random signs: [count, parameters]."""
+    return torch.cat(_signed_sums(objective, numbers, count)).mT
 
+
+@summed
+def _signed_sums(objective: Objective, numbers: Tensor, count: int) -> list[Tensor]:
     def work(batch: Batch) -> list[Tensor]:
         signs = seeded_signs(batch.numbers, (1, count), objective.theta)
         return [term.transposed_times(signs) for term in objective.row_gradients(batch).terms]
 
-    return torch.cat(objective.rows.sum(work, objective.row_bytes(), numbers.sort().values)).mT
+    return objective.rows.sum(work, objective.row_bytes(), numbers.sort().values)
 
 
-def _curvature_along(objective: Objective, directions: Tensor, numbers: Tensor) -> float:
+@summed
+def _curvature_along(objective: Objective, directions: Tensor, numbers: Tensor) -> list[Tensor]:
     matrices, samples = objective.network.layout.matrices(directions.contiguous()), samples_per_row(objective)
 
     def work(batch: Batch) -> list[Tensor]:
         return [objective.root_gradients(batch, samples, draw=2).dot(matrices).square().sum((1, 2)) @ batch.weights]
 
     row_bytes = objective.dot_bytes(samples or objective.rank, len(directions))
-    return float(objective.rows.sum(work, row_bytes, numbers.sort().values)[0])
+    return objective.rows.sum(work, row_bytes, numbers.sort().values)
 
 
 def _deflated(objective: Objective, inverse: KroneckerInverse, added: Tensor, start: Tensor) -> KroneckerInverse:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.curvature.sharing import summed
 from leaveout_server.graph.layout import Layout
 from leaveout_server.graph.rows import Batch, Tensors, seeded_normal
 from leaveout_server.graph.terms import Gradients, total
@@ -94,6 +95,17 @@ def pseudo_inverse(matrix: Tensor, added: Tensor) -> DenseInverse | None:
     return DenseInverse(inverse.contiguous(), scale, torch.cat([null, axes.to(null)], 1), _EPS / smallest)
 
 
+@summed
+def _gauss_newton_matrix(objective: Objective) -> list[Tensor]:
+    def work(batch: Batch) -> list[Tensor]:
+        roots = objective.weighted_roots(batch)
+        flat = roots.flat()
+        return [torch.cat([term.transposed_times(flat) for term in roots.terms])]
+
+    row_bytes = objective.row_bytes(objective.rank, (objective.rank + 1) * len(objective.theta))
+    return objective.rows.sum(work, row_bytes, stage="curvature")
+
+
 class ParameterSpace:
     """The mean loss's curvature as a matrix, to which any diagonal can be added."""
 
@@ -102,13 +114,7 @@ class ParameterSpace:
 
     @classmethod
     def gauss_newton(cls, objective: Objective) -> "ParameterSpace":
-        def work(batch: Batch) -> list[Tensor]:
-            roots = objective.weighted_roots(batch)
-            flat = roots.flat()
-            return [torch.cat([term.transposed_times(flat) for term in roots.terms])]
-
-        row_bytes = objective.row_bytes(objective.rank, (objective.rank + 1) * len(objective.theta))
-        return cls(objective.rows.sum(work, row_bytes, stage="curvature")[0])
+        return cls(_gauss_newton_matrix(objective)[0])
 
     @classmethod
     def hessian(cls, objective: Objective) -> "ParameterSpace":

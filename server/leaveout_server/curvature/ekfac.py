@@ -1,6 +1,6 @@
 """Eigenvalue-corrected Kronecker factors of the Gauss-Newton matrix, one block for each layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +8,11 @@ from torch import Tensor
 
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.curvature.sharing import summed
 from leaveout_server.curvature.survey import refuse_bad_gradient
 from leaveout_server.graph.layout import Layer, Layout
 from leaveout_server.graph.network import as_gradients
-from leaveout_server.graph.rows import Batch, Shelf, Tensors, Work, digest, shelved
+from leaveout_server.graph.rows import Batch, Shelf, Tensors, digest, shelved
 from leaveout_server.graph.terms import Basis, Gradients, total
 
 # A side wider than this keeps its own axes as its basis, so memory grows with the layer and not its square.
@@ -99,20 +100,11 @@ class Bases:
         return Gradients([term.rotated(*sides) for term, sides in zip(gradients.terms, self.sides, strict=True)])
 
 
-def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]:
-    """Two passes: the bases, then the mean loss's curvature along each pair of their vectors."""
-    layout, rows = objective.network.layout, objective.rows
-    samples = samples_per_row(objective)
-    row_bytes = objective.row_bytes(samples or objective.rank)
-    wanted = [rotated_sides(layer) for layer in layout.layers]
-    names = [
-        f"{side}/{number}"
-        for number, sides in enumerate(wanted)
-        for side, rotated in zip(("outputs", "inputs"), sides, strict=True)
-        if rotated
-    ]
+@summed
+def _moments(objective: Objective, numbers: Tensor) -> list[Tensor]:
+    samples, wanted = samples_per_row(objective), list(map(rotated_sides, objective.network.layout.layers))
 
-    def moments(batch: Batch) -> list[Tensor]:
+    def work(batch: Batch) -> list[Tensor]:
         return [
             moment(batch.weights)
             for term, sides in zip(objective.root_gradients(batch, samples).terms, wanted, strict=True)
@@ -120,35 +112,48 @@ def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]
             if rotated
         ]
 
-    def find_bases() -> Tensors:
-        factors = (
-            _estimate(objective, moments, row_bytes, _FACTOR_ROWS, "factors", (shelf, "factor-sums")) if names else []
-        )
-        state = {}
-        for done, name in enumerate(names):
-            rows.pacer.pause("eigenvectors", done, len(names))
-            state[name] = _eigenvectors(factors.pop(0))
-        return state
+    return objective.rows.sum(work, objective.row_bytes(samples or objective.rank), numbers, "factors", "factor-sums")
 
-    state = shelved(shelf, "bases", find_bases)
-    bases = Bases.from_state(state, layout)
 
-    def squares(batch: Batch) -> list[Tensor]:
+@summed
+def _squares(objective: Objective, numbers: Tensor, state: Tensors) -> list[Tensor]:
+    samples, bases = samples_per_row(objective), Bases.from_state(state, objective.network.layout)
+
+    def work(batch: Batch) -> list[Tensor]:
         # The bases fit their own samples too well, so the eigenvalues need fresh ones.
         terms = objective.root_gradients(batch, samples, draw=1).terms
         return [term.rotated(*sides).squares(batch.weights) for term, sides in zip(terms, bases.sides, strict=True)]
 
-    saved = (shelf, f"eigenvalue-sums:{digest(state)}")
-    return state, layout.join(_estimate(objective, squares, row_bytes, _EIGENVALUE_ROWS, "eigenvalues", saved))
+    row_bytes = objective.row_bytes(samples or objective.rank)
+    return objective.rows.sum(work, row_bytes, numbers, "eigenvalues", f"eigenvalue-sums:{digest(state)}")
 
 
-def _estimate(
-    objective: Objective, work: Work, row_bytes: int, enough: int, stage: str, saved: tuple[Shelf, str]
-) -> list[Tensor]:
+def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]:
+    """Two passes: the bases, then the mean loss's curvature along each pair of their vectors."""
+    layout = objective.network.layout
+    names = [
+        f"{side}/{number}"
+        for number, layer in enumerate(layout.layers)
+        for side, rotated in zip(("outputs", "inputs"), rotated_sides(layer), strict=True)
+        if rotated
+    ]
+
+    def find_bases() -> Tensors:
+        factors, state = _estimate(objective, _moments, _FACTOR_ROWS) if names else [], {}
+        for done, name in enumerate(names):
+            objective.rows.pacer.pause("eigenvectors", done, len(names))
+            state[name] = _eigenvectors(factors.pop(0))
+        return state
+
+    state = shelved(shelf, "bases", find_bases)
+    return state, layout.join(_estimate(objective, _squares, _EIGENVALUE_ROWS, state))
+
+
+def _estimate(objective: Objective, sum_over: Callable[..., list[Tensor]], enough: int, *more: Tensors) -> list[Tensor]:
     """A sum over all rows, or an estimate of it."""
     rows = objective.rows
     numbers = rows.sample(_rows_used(objective, enough))
-    sums = rows.sum(work, row_bytes, numbers, stage, saved)
+    sums = sum_over(objective, numbers, *more)
     if not all(part.isfinite().all() for part in sums):
         refuse_bad_gradient(objective, numbers)
     return [part.mul_(len(rows) / len(numbers)) for part in sums]

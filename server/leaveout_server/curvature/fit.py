@@ -132,13 +132,16 @@ def load_or_fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
         shelf, f"{'exact' if settings.exact else 'ekfac'}:curvature", lambda: _fit(objective, settings, shelf).state()
     )
     shelf.drop("bases")
+    return restored(objective, settings.exact, state)
 
+
+def restored(objective: Objective, exact: bool, state: Tensors) -> Fit:
     def section(prefix: str) -> Tensors:
         return {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
 
     parts = section("inverse/")
     inverse: Inverse
-    if settings.exact:
+    if exact:
         inverse = RowSpaceInverse(**parts) if "roots" in parts else DenseInverse(**parts)
     else:
         inverse = KroneckerInverse(objective.network.layout, parts)
@@ -147,7 +150,7 @@ def load_or_fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
     if "theta" in state:
         objective = replace(objective, network=objective.network.centred(section("centres/")))
         return Fit(objective.at(state["theta"]), inverse, l2, 0.0, float(state["distance"]))
-    objective = _softened(objective, float(state["temperature"]))
+    objective = softened(objective, float(state["temperature"]))
     return Fit(objective, inverse, l2, float(state["damping"]), None, bool(state["settled"]))
 
 
@@ -155,7 +158,7 @@ def _penalised(objective: Objective, l2: Mapping[str, float]) -> Objective:
     return replace(objective, l2=objective.network.layout.spread(l2, objective.theta))
 
 
-def _softened(objective: Objective, temperature: float) -> Objective:
+def softened(objective: Objective, temperature: float) -> Objective:
     return objective if temperature == 1 else replace(objective, loss=Softened(objective.loss, temperature))
 
 
@@ -172,7 +175,7 @@ def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
     proximal = _penalised(objective, l2)
     settled = defaults.is_settled(proximal, survey)
     if settings.damping is None and (temperature := defaults.default_temperature(proximal, survey)) != 1:
-        proximal = _softened(proximal, temperature)
+        proximal = softened(proximal, temperature)
         space = functools.cache(lambda: gauss_newton_space(proximal))
     if settings.exact:
         inverse, damping = _damped_exact(proximal, survey, space(), settings.damping)

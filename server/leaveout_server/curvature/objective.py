@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from leaveout_server.curvature.sharing import Team, summed
 from leaveout_server.graph.losses import Loss
 from leaveout_server.graph.network import Network, backward
 from leaveout_server.graph.rows import Batch, Rows, seeded_signs
@@ -33,6 +34,7 @@ class Objective:
     loss: Loss
     rows: Rows
     l2: Tensor
+    team: Team | None = None  # the ranks that share its passes, if there are several
 
     @property
     def theta(self) -> Tensor:
@@ -94,7 +96,11 @@ class Objective:
 
         The sum is over the rows `numbers`, less each one's line of `removed`.
         """
+        values, gradients = self._loss_and_gradient(thetas, removed, numbers)
+        return values, gradients
 
+    @summed
+    def _loss_and_gradient(self, thetas: Tensor, removed: Tensor | None, numbers: Tensor | None) -> list[Tensor]:
         def work(batch: Batch) -> tuple[Tensor, Tensor]:
             live = thetas.detach().requires_grad_()
             outputs = self.network.outputs_at(live, batch)
@@ -104,8 +110,7 @@ class Objective:
             totals = losses @ batch.weights
             return totals.detach(), backward(totals, [live], torch.ones_like(totals))[0]
 
-        values, gradients = self.rows.sum(work, self.pass_bytes(len(thetas)), numbers)
-        return values, gradients
+        return self.rows.sum(work, self.pass_bytes(len(thetas)), numbers)
 
     def value_and_gradient(self, thetas: Tensor, removed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """As `loss_and_gradient`, with the penalty."""
@@ -115,7 +120,10 @@ class Objective:
 
     def gauss_newton_product(self, directions: Tensor, removed: Tensor | None = None) -> Tensor:
         """The mean loss's Gauss-Newton matrix, without the penalty, times each of [q, parameters]."""
+        return self._gauss_newton_product(directions, removed)[0]
 
+    @summed
+    def _gauss_newton_product(self, directions: Tensor, removed: Tensor | None) -> list[Tensor]:
         def work(batch: Batch) -> list[Tensor]:
             live = self.theta.detach().requires_grad_()
             outputs = self.network.at(live).outputs(batch)
@@ -134,18 +142,21 @@ class Objective:
             )
             return [_for_each(multiply, directions, weights.expand(len(directions), -1))]
 
-        return self.rows.sum(work, self.pass_bytes(2 + len(directions)))[0]
+        return self.rows.sum(work, self.pass_bytes(2 + len(directions)))
 
     def hessian_product(self, directions: Tensor) -> Tensor:
         """The mean loss's Hessian, without the penalty, times each of [q, parameters]."""
+        return self._hessian_product(directions)[0]
 
+    @summed
+    def _hessian_product(self, directions: Tensor) -> list[Tensor]:
         def work(batch: Batch) -> list[Tensor]:
             live = self.theta.detach().requires_grad_()
             losses = self.loss.values(self.network.at(live).outputs(batch), batch)
             gradient = backward(losses, [live], batch.weights, again=True)[0]
             return [_for_each(lambda direction: backward(gradient, [live], direction, retain=True)[0], directions)]
 
-        return self.rows.sum(work, self.pass_bytes(2 + len(directions)))[0]
+        return self.rows.sum(work, self.pass_bytes(2 + len(directions)))
 
 
 def _for_each(function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.minimise import Problems, minimise
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.row_space import RowSpace
+from leaveout_server.curvature.sharing import joined
 from leaveout_server.curvature.survey import Survey
 from leaveout_server.graph.rows import Batch, seeded_normal
 
@@ -106,6 +107,12 @@ class _Movement(NamedTuple):
 
 def _movement(objective: Objective, theta: Tensor) -> _Movement:
     """How far the training outputs move on going to `theta`."""
+    squares, largest = _moves(objective, theta)
+    return _Movement(float(squares.mean().sqrt()), float(largest.max()))
+
+
+@joined
+def _moves(objective: Objective, theta: Tensor) -> list[Tensor]:
     network, loss = objective.network, objective.loss
     moved = network.at(theta)
 
@@ -120,5 +127,4 @@ def _movement(objective: Objective, theta: Tensor) -> _Movement:
             squares = squares.minimum(torch.linalg.vecdot(change, turn).abs())
         return [torch.where(batch.weights > 0, x.nan_to_num(torch.inf), 0) for x in (squares, change.abs().amax(1))]
 
-    squares, largest = objective.rows.collect(work, objective.pass_bytes())
-    return _Movement(float(squares.mean().sqrt()), float(largest.max()))
+    return objective.rows.collect(work, objective.pass_bytes())

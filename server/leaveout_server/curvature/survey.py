@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.curvature.sharing import summed
 from leaveout_server.graph.network import backward
 from leaveout_server.graph.rows import Batch, seeded_signs
 
@@ -21,7 +22,8 @@ class Survey:
     spread: float  # the standard deviation of the outputs, or of targets of the same kind if that is larger
 
 
-def take_survey(objective: Objective, slopes: bool) -> Survey:
+@summed
+def _sums(objective: Objective, slopes: bool) -> list[Tensor]:
     network, loss, rows = objective.network, objective.loss, objective.rows
 
     def work(batch: Batch) -> list[Tensor]:
@@ -42,7 +44,12 @@ def take_survey(objective: Objective, slopes: bool) -> Survey:
             sums += backward(losses, [live], batch.weights * seeded_signs(batch.numbers, (), losses))
         return sums
 
-    mean_loss, confidence, moments, *gradients = rows.sum(work, objective.pass_bytes(), stage="checking rows")
+    return rows.sum(work, objective.pass_bytes(), stage="checking rows")
+
+
+def take_survey(objective: Objective, slopes: bool) -> Survey:
+    rows = objective.rows
+    mean_loss, confidence, moments, *gradients = _sums(objective, slopes)
     mean, square = (moments / len(rows)).unbind(1)
     spread = (square - mean.square()).clamp_min(1e-12 * square).max().sqrt()
     gradient, noise = gradients or (None, None)

@@ -87,15 +87,35 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
+@dataclass(eq=False)
 class Rows:
     """Runs passes over a source of rows within `working_bytes` of memory."""
 
-    def __init__(self, source: RowSource, pacer: Pacer, working_bytes: int, largest_batch: int = BLOCK_ROWS) -> None:
-        self.source, self.pacer = source, pacer
-        self.working_bytes, self.largest_batch = working_bytes, largest_batch
+    source: RowSource
+    pacer: Pacer
+    working_bytes: int
+    largest_batch: int = BLOCK_ROWS
+    shelf: Shelf | None = None
+    share: range | None = None  # where ranks share a pass, the rows that `sum` and `collect` keep to
 
     def over(self, source: RowSource) -> "Rows":
         return Rows(source, self.pacer, self.working_bytes, self.largest_batch)
+
+    def part(self, rows: range) -> "Rows":
+        return (
+            self if len(rows) == len(self) else replace(self, source=Chosen(self.source, self.owning(rows).owned(None)))
+        )
+
+    def owning(self, share: range) -> "Rows":
+        return replace(self, share=share)
+
+    def owned(self, numbers: Tensor | None) -> Tensor:
+        """Those in the share, of the given rows or of all."""
+        if self.share is None:
+            return self.numbers() if numbers is None else numbers
+        if numbers is None:
+            return torch.arange(self.share.start, self.share.stop, device="cpu")
+        return numbers[(numbers >= self.share.start) & (numbers < self.share.stop)]
 
     def __len__(self) -> int:
         return len(self.source)
@@ -135,7 +155,8 @@ class Rows:
 
     def _blocks(self, numbers: Tensor | None) -> Iterator[tuple[int, Tensor]]:
         """Each block, after how far through all rows it starts."""
-        return ((int(block[0]), block) for block in (self.numbers() if numbers is None else numbers).split(BLOCK_ROWS))
+        blocks = (self.numbers() if numbers is None else numbers).split(BLOCK_ROWS)
+        return ((int(block[0]), block) for block in blocks if len(block))
 
     def _by_length(self, block: Tensor) -> Tensor | None:
         """The order that puts rows of like length in one batch, longest first."""
@@ -167,7 +188,7 @@ class Rows:
     def collect(self, work: Work, row_bytes: int, numbers: Tensor | None = None, stage: str = "") -> list[Tensor]:
         """Joins results whose first axis counts the rows, and whose others do not depend on their padding."""
         blocks = []
-        for done, block in self._blocks(numbers):
+        for done, block in self._blocks(self.owned(numbers)):
             order = self._by_length(block)
             ordered = block if order is None else block[order]
             columns = _joined(self._batches(work, row_bytes, ordered, True, (stage, done, len(self))))
@@ -180,13 +201,14 @@ class Rows:
         row_bytes: int,
         numbers: Tensor | None = None,
         stage: str = "",
-        saved: tuple[Shelf, str] | None = None,
+        saved_as: str = "",
     ) -> list[Tensor]:
-        """Adds results up. With `saved`, a long pass shelves its totals so that it can be resumed."""
-        numbers = self.numbers() if numbers is None else numbers
+        """Adds results up. With `saved_as`, a long pass shelves its totals so that it can be resumed."""
+        numbers, shelf = self.owned(numbers), self.shelf if saved_as else None
+        saved_as += f":{self.share.start}-{self.share.stop}" if self.share is not None else ""
         totals: list[Tensor] = []
         done, last_save = 0, time.monotonic()
-        if saved and (state := saved[0].get(saved[1])):
+        if shelf and (state := shelf.get(saved_as)):
             done = int(state.pop("done"))
             totals = [state[str(place)] for place in range(len(state))]
         for start, block in self._blocks(numbers[done:]):
@@ -199,12 +221,12 @@ class Rows:
                     totals = [part.clone(memory_format=torch.contiguous_format) for part in parts]
                 del parts
             done += len(block)
-            if saved and done < len(numbers) and time.monotonic() - last_save >= _SAVE_EVERY_SECONDS:
+            if shelf and done < len(numbers) and time.monotonic() - last_save >= _SAVE_EVERY_SECONDS:
                 state = {str(place): total for place, total in enumerate(totals)}
-                saved[0].put(saved[1], {**state, "done": torch.tensor(done, device="cpu")})
+                shelf.put(saved_as, {**state, "done": torch.tensor(done, device="cpu")})
                 last_save = time.monotonic()
-        if saved:
-            saved[0].drop(saved[1])
+        if shelf:
+            shelf.drop(saved_as)
         return totals
 
 

@@ -49,6 +49,10 @@ class Index:
         raise NotImplementedError
 
     @property
+    def bytes(self) -> int:
+        return self.tables.bytes
+
+    @property
     def device_bytes(self) -> int:
         return sum(table.nbytes for table in self.tables.held)
 

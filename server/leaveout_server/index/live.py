@@ -4,18 +4,27 @@ import torch
 from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.curvature.sharing import joined
 from leaveout_server.graph.rows import Batch
 
 
 def scores_along(objective: Objective, directions: Tensor, candidates: Tensor | None) -> Tensor:
     """The product of each row's gradient with each of [q, parameters]: [q, candidates]."""
-    matrices = objective.network.layout.matrices(directions)
-    (scores,) = objective.rows.collect(
+    places, scores = _own_scores(objective, directions, candidates)
+    return (scores if objective.team is None else scores[places.argsort().to(scores.device)]).mT
+
+
+@joined
+def _own_scores(objective: Objective, directions: Tensor, candidates: Tensor | None) -> list[Tensor]:
+    """The positions of this rank's rows among the candidates, and their scores."""
+    rows, matrices = objective.rows, objective.network.layout.matrices(directions)
+    scores = rows.collect(
         lambda batch: [objective.row_gradients(batch).dot(matrices)[:, 0]],
         objective.dot_bytes(1, len(directions)),
         candidates,
     )
-    return scores.mT
+    places = rows.owned(None) if candidates is None else torch.isin(candidates, rows.owned(candidates)).nonzero()[:, 0]
+    return [places, *scores] if scores else []
 
 
 def token_scores(objective: Objective, direction: Tensor, numbers: Tensor) -> Tensor:

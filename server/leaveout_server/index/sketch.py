@@ -91,7 +91,8 @@ class SketchIndex(Index):
         self.tables = Tables(fit, space, self.kind, work, working, self.row_bytes(objective))
         # Its square is the row's self-influence, times its w/n.
         self._lengths = self.tables.scan(lambda tables: tables[1], None, len(objective.rows))
-        self.recall = float(shelved(space.shelf, f"recall:{fit.digest}", self._measure_recall)["recall"])
+        if not space.first_row:  # one rank's rows are sample enough
+            self.recall = float(shelved(space.shelf, f"recall:{fit.digest}", self._measure_recall)["recall"])
 
     @property
     def device_bytes(self) -> int:

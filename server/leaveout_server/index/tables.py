@@ -1,5 +1,6 @@
 """An index's rows: built in chunks, held on the device as far as they fit, and scanned."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from leaveout_server.curvature.fit import Fit
 from leaveout_server.graph.rows import BLOCK_ROWS, Shelf, Work, shelved
 
 _CHUNK_BYTES = 8 * 2**20  # a chunk is copied several times on its way to the shelf
+_SHARES, _FEWEST_SHARED_ROWS = 16, 256
 
 
 @dataclass(frozen=True)
@@ -19,22 +21,37 @@ class Space:
     shelf: Shelf
     device_bytes: int
     host_bytes: int
+    chunk_rows: int
+    first_row: int  # of a rank's share, among all rows
+
+
+def chunk_rows(rows: int, kept_bytes: int) -> int:
+    """It does not depend on the number of ranks, so any number can use the same chunks."""
+    most = min(BLOCK_ROWS, _CHUNK_BYTES // kept_bytes, max(_FEWEST_SHARED_ROWS, rows // _SHARES))
+    return 2 ** max(0, most.bit_length() - 1)
+
+
+def shares(rows: int, chunk: int, ranks: int) -> list[range]:
+    """Whole chunks for each rank. The first always has some."""
+    chunks = -(-rows // chunk)
+    bounds = [min(rows, chunk * -(-chunks * rank // ranks)) for rank in range(ranks + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(bounds)))
 
 
 class Tables:
-    """The results of `work` on every row. `kept_bytes` is their size for one row, and alone fixes the chunks."""
+    """The results of `work` on every row. `kept_bytes` is their size for one row."""
 
     def __init__(self, fit: Fit, space: Space, kind: str, work: Work, row_bytes: int, kept_bytes: int) -> None:
         self._rows = rows = fit.objective.rows
         self._device = fit.objective.theta.device
-        size = min(BLOCK_ROWS, 2 ** max(0, (_CHUNK_BYTES // kept_bytes).bit_length() - 1))
+        size = space.chunk_rows
         chunks = rows.numbers().split(size)
 
         def load(number: int) -> list[Tensor]:
             def compute() -> dict[str, Tensor]:
                 return {str(n): x for n, x in enumerate(rows.collect(work, row_bytes, chunks[number], "index"))}
 
-            chunk = shelved(space.shelf, f"{kind}:{fit.digest}:{number}", compute)
+            chunk = shelved(space.shelf, f"{kind}:{fit.digest}:{size}:{space.first_row // size + number}", compute)
             return [chunk[str(place)] for place in range(len(chunk))]
 
         self.complete = len(rows) * kept_bytes <= space.device_bytes

@@ -1,6 +1,7 @@
 """Puts the server together."""
 
 import ipaddress
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -21,6 +22,9 @@ from leaveout_server.rpc.models import ModelService
 from leaveout_server.runtime.catalog import Catalog
 from leaveout_server.runtime.device import choose_device, host_bytes
 from leaveout_server.runtime.metrics import Metrics
+from leaveout_server.runtime.ranks.follower import Follower
+from leaveout_server.runtime.ranks.leader import Leader
+from leaveout_server.runtime.ranks.world import World, world_size
 from leaveout_server.runtime.upkeep import Upkeep
 from leaveout_server.storage.cache import Cache
 from leaveout_server.storage.embedded import EmbeddedRedis
@@ -99,7 +103,8 @@ def _start(server: grpc.Server, address: str, credentials: grpc.ServerCredential
 class Server:
     """Serves from the moment it is made until `close`."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, world: World | None = None) -> None:
+        """With a `world`, this is its rank 0."""
         self._tokens = Tokens(config.token, config.read_token)
         if not (_is_local(config.listen) or self._tokens or config.tls_client_ca or config.allow_unauthenticated):
             raise InvalidArgument(
@@ -111,14 +116,17 @@ class Server:
         self.device, self.metrics = choose_device(config.device, config.memory), Metrics()
         self.metrics_address: str | None = None
         with ExitStack() as stack:
-            catalog = self._open_catalog(config, stack)
+            self.metrics.ranks.set(world.size if world else 1)
+            if leader := world and Leader(world):
+                stack.callback(leader.close)
+            catalog = self._open_catalog(config, leader, stack)
             if config.metrics:
                 self._serve_metrics(config.metrics, stack)
             self._serve(config, catalog, stack)
             stack.callback(Upkeep(catalog).close)
             self._running = stack.pop_all()
 
-    def _open_catalog(self, config: Config, stack: ExitStack) -> Catalog:
+    def _open_catalog(self, config: Config, leader: Leader | None, stack: ExitStack) -> Catalog:
         store, url = Store(config.store), config.redis
         if not url:
             embedded = EmbeddedRedis(host_bytes() // 4)
@@ -130,7 +138,7 @@ class Server:
             config.redis_password if config.redis else None,
         )
         stack.callback(cache.close)
-        catalog = Catalog(store, cache, self.device, self.metrics, config.keep_versions)
+        catalog = Catalog(store, cache, self.device, self.metrics, config.keep_versions, leader)
         stack.callback(catalog.close)
         return catalog
 
@@ -177,3 +185,18 @@ class Server:
         self._health.enter_graceful_shutdown()
         self._grpc.stop(grace_seconds).wait()
         self._running.close()
+
+
+def join_world(config: Config, stop: threading.Event) -> World | None:
+    """Meets the other ranks, if torchrun has started any."""
+    if world_size() == 1:
+        return None
+    if not config.redis:
+        raise InvalidArgument("several ranks need one Redis that they all share; set --redis")
+    return World(choose_device(config.device, config.memory).torch, stop)
+
+
+def follow(config: Config, world: World) -> None:
+    """The whole life of a rank other than 0."""
+    cache = Cache(config.redis or "", lambda _: None, config.redis_password)
+    Follower(world, Store(config.store), cache, choose_device(config.device, config.memory), Metrics()).follow()

@@ -1,7 +1,8 @@
 """Takes a stored version to an Engine, computing only what the shelf does not hold."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,18 +12,22 @@ from leaveout.errors import InvalidArgument, ResourceExhausted
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import REGIME_OPTIMUM, REGIME_PROXIMAL
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.curvature.fit import Settings, load_or_fit
+from leaveout_server.curvature.fit import Fit, Settings, load_or_fit
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.graph import losses
 from leaveout_server.graph.checks import largest_batch
-from leaveout_server.graph.rows import Pacer, Rows, Shelf
+from leaveout_server.graph.rows import Rows, Shelf
+from leaveout_server.index.base import Index
 from leaveout_server.index.choice import INDEXES, choose_index
-from leaveout_server.index.tables import Space
+from leaveout_server.index.tables import Space, chunk_rows, shares
 from leaveout_server.runtime.assembly import Assembly, assemble, with_curvature
+from leaveout_server.runtime.compute import compute_thread
 from leaveout_server.runtime.contents import Contents
 from leaveout_server.runtime.device import Device
 from leaveout_server.runtime.estimate import build_bytes, refusal
 from leaveout_server.runtime.metrics import Metrics
+from leaveout_server.runtime.ranks.leader import Leader
+from leaveout_server.runtime.shelf import CacheShelf
 from leaveout_server.storage.blocks import Block, BlockRows
 from leaveout_server.storage.store import Key
 
@@ -40,26 +45,36 @@ class Served:
         return objective.rows.over(BlockRows(blocks, None, noun, objective.theta.dtype, objective.theta.device))
 
 
+def assembled(contents: Contents, shelf: Shelf, device: Device, dtype: torch.dtype) -> Assembly:
+    padding = contents.signature.padding(per_token_targets=contents.loss == "causal_lm")
+    source = BlockRows(contents.blocks, contents.row_weights, "training row", dtype, device.torch, padding)
+    rows = Rows(source, compute_thread(), device.working_bytes(), shelf=shelf)
+    assembly = assemble(contents.spec, contents.finite_weights(), rows, dtype, device.torch)
+    rows.working_bytes = device.working_bytes(assembly.objective.network.bytes)
+    return assembly
+
+
+def index_of_share(fit: Fit, kind: type[Index], share: range, device: Device) -> Index:
+    objective, rows = fit.objective, fit.objective.rows
+    assert rows.shelf
+    chunk = chunk_rows(len(rows), kind.row_bytes(objective))
+    own = replace(fit, objective=replace(objective, rows=rows.part(share), team=None))
+    return kind(own, Space(rows.shelf, device.index_bytes, device.overflow_bytes, chunk, share.start))
+
+
 @dataclass(frozen=True)
 class Builder:
     device: Device
-    pacer: Pacer
     metrics: Metrics
     make_room: Callable[[int], None]
+    leader: Leader | None  # of the other ranks, if there are any
 
-    def build(self, key: Key, contents: Contents, shelf: Shelf, earlier: pb.ModelInfo | None) -> Served:
+    def build(self, key: Key, contents: Contents, shelf: CacheShelf, earlier: pb.ModelInfo | None) -> Served:
         """A version keeps the kinds of curvature and index of any `earlier` build, whatever this server's budget."""
         spec, device, stage = contents.spec, self.device, self.metrics.stages.labels
-
-        def assembled(dtype: torch.dtype) -> Assembly:
-            padding = contents.signature.padding(per_token_targets=spec.loss.name == pb.LOSS_NAME_CAUSAL_LM)
-            source = BlockRows(contents.blocks, contents.row_weights, "training row", dtype, device.torch, padding)
-            rows = Rows(source, self.pacer, device.working_bytes())
-            return assemble(spec, contents.finite_weights(), rows, dtype, device.torch)
-
         with stage("load").time():
-            (objective, measures), exact = with_curvature((earlier or spec).curvature, assembled, device.budget)
-            objective.rows.working_bytes = device.working_bytes(objective.network.bytes)
+            in_precision = functools.partial(assembled, contents, shelf, device)
+            (objective, measures), exact = with_curvature((earlier or spec).curvature, in_precision, device.budget)
             objective.rows.largest_batch = largest_batch(objective.network, objective.loss, objective.rows)
         classes, labels = _class_count(objective), contents.signature.classes
         if labels is not None and len(labels) != classes:
@@ -67,13 +82,18 @@ class Builder:
         if reason := refusal(objective, exact, device):
             raise ResourceExhausted(reason)
         self.make_room(build_bytes(objective, exact))
+        kind = INDEXES[earlier.index] if earlier else choose_index(objective, exact, device.index_bytes)
+        ranks, count = self.leader.world.size if self.leader else 1, len(objective.rows)
+        parts = shares(count, chunk_rows(count, kind.row_bytes(objective)), ranks)
+        crew = self.leader.crew(key, objective, exact, parts) if self.leader else None
+        objective = replace(objective, team=crew)
         l2 = dict(spec.penalty.l2) if spec.HasField("penalty") else None
         with stage("curvature").time():
             fit = load_or_fit(objective, Settings(exact, l2, spec.damping if spec.HasField("damping") else None), shelf)
         with stage("index").time():
-            kind = INDEXES[earlier.index] if earlier else choose_index(objective, exact, device.index_bytes)
-            self.make_room(min(device.index_bytes, len(objective.rows) * kind.row_bytes(objective)))
-            index = kind(fit, Space(shelf, device.index_bytes, device.overflow_bytes))
+            self.make_room(min(device.index_bytes, len(parts[0]) * kind.row_bytes(objective)))
+            build_own = functools.partial(index_of_share, fit, kind, parts[0], device)
+            index = crew.index(fit, kind.kind, build_own, shelf) if crew else build_own()
         engine = Engine(objective.network, fit, index, measures, classes)
         return Served(engine, contents, self._describe(key, contents, engine))
 
@@ -90,7 +110,7 @@ class Builder:
                 distance=fit.distance,
                 device=str(self.device.torch),
                 index=engine.index.kind,
-                index_bytes=engine.index.tables.bytes,
+                index_bytes=engine.index.bytes,
                 recall=engine.index.recall,
                 notes=fit.notes(),
             )

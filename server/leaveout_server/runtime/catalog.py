@@ -27,6 +27,7 @@ from leaveout_server.runtime.compute import BUILD_PATIENCE_SECONDS, Job, compute
 from leaveout_server.runtime.contents import Contents
 from leaveout_server.runtime.device import Device
 from leaveout_server.runtime.metrics import Metrics
+from leaveout_server.runtime.ranks.leader import Leader
 from leaveout_server.runtime.shelf import CacheShelf, prefix_of
 from leaveout_server.storage.cache import Cache
 from leaveout_server.storage.store import Key, Store, Upload
@@ -39,11 +40,19 @@ log = logging.getLogger(__name__)
 
 
 class Catalog:
-    def __init__(self, store: Store, cache: Cache, device: Device, metrics: Metrics, keep_versions: int | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        cache: Cache,
+        device: Device,
+        metrics: Metrics,
+        keep_versions: int | None,
+        leader: Leader | None,
+    ) -> None:
         self._keep_versions = keep_versions
         self.store, self._cache, self.device, self._metrics = store, cache, device, metrics
         self._compute = compute_thread()
-        self._builder = Builder(device, self._compute, metrics, self._make_room)
+        self._builder = Builder(device, metrics, self._make_room, leader)
         self._helpers = ThreadPoolExecutor(4, "leaveout-io")
         self._lock = threading.Lock()
         self._loaded: OrderedDict[Key, tuple[Served, int]] = OrderedDict()  # least recently used first

@@ -56,25 +56,30 @@ class ComputeThread:
 
     def submit(self, work: Callable[[], T], wanted: Callable[[], bool], patience: float = 0.0) -> Job[T]:
         job = Job(work, wanted, patience)
-        self._enqueue(job)
+        self.enqueue(job)
         return job
 
     def run(self, work: Callable[[], T], wanted: Callable[[], bool] = lambda: True) -> T:
         return self.submit(work, wanted).future.result()
+
+    @property
+    def patience(self) -> float:
+        """That of the job that is running."""
+        return self._current.patience
 
     def pause(self, stage: str = "", done: int = 0, total: int = 0) -> None:
         job = self._current
         if stage:
             job.progress = (stage, done, total)
         if self._queue:
-            self._enqueue(job)
+            self.enqueue(job)
             self._scheduler.switch()
         job.check_wanted()
 
     def wait(self, future: Future[T]) -> T:
         """Lets other jobs run until another thread has finished something for this one."""
         job = self._current
-        future.add_done_callback(lambda _: self._enqueue(job))
+        future.add_done_callback(lambda _: self.enqueue(job))
         self._scheduler.switch()
         return future.result()
 
@@ -83,7 +88,7 @@ class ComputeThread:
         threading.Timer(seconds, rested.set_result, [None]).start()
         self.wait(rested)
 
-    def _enqueue(self, job: Job[Any]) -> None:
+    def enqueue(self, job: Job[Any]) -> None:
         with self._changed:
             heapq.heappush(self._queue, (time.monotonic() + job.patience, next(self._arrivals), job))
             self._changed.notify()

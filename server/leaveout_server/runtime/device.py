@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from leaveout.errors import InvalidArgument
+from leaveout_server.runtime.ranks.world import place_on_node
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -46,15 +47,18 @@ class Device:
     @property
     def overflow_bytes(self) -> int:
         """Host memory for what an index cannot keep on a GPU."""
-        return host_bytes() // 4 if self.torch.type == "cuda" else 0
+        return host_bytes() // 4 // place_on_node()[1] if self.torch.type == "cuda" else 0
 
 
 def choose_device(name: str, budget: int | None) -> Device:
+    """The ranks of one node take a GPU each, or share its memory."""
+    place, neighbours = place_on_node()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    name = f"cuda:{place}" if name == "cuda" and place else name
     kind, _, number = name.partition(":")
     if name == "cpu":
-        return Device(torch.device("cpu"), budget or host_bytes() // 2)
+        return Device(torch.device("cpu"), budget or host_bytes() // 2 // neighbours)
     if kind != "cuda" or (number and not number.isdigit()):
         raise InvalidArgument(f"{name!r} is not a device; use auto, cpu, cuda or cuda:N")
     if int(number or 0) >= torch.cuda.device_count():

@@ -48,6 +48,7 @@ class Metrics:
             buckets=(1, 2, 4, 8, 16, 32, 64, 128),
             registry=registry,
         )
+        self.ranks = Gauge("leaveout_ranks", "Processes that share each model.", registry=registry)
         self.redis_up = Gauge("leaveout_redis_up", "1 if Redis answers.", registry=registry)
         self.store_bytes = Gauge(
             "leaveout_store_bytes", "The store's disk: free, and in all.", ["state"], registry=registry

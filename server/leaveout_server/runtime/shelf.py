@@ -1,6 +1,6 @@
 """One version's corner of the cache, as the Shelf that builds use."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import TypeVar
@@ -29,7 +29,7 @@ class CacheShelf:
     def __init__(self, cache: Cache, key: Key, device: torch.device, helpers: Executor, metrics: Metrics) -> None:
         self._cache, self._prefix, self._device = cache, prefix_of(key), device
         self._helpers, self._metrics = helpers, metrics
-        self._in_use: set[str] = set()
+        self.in_use: set[str] = set()
         self.computed = self._building = False
         self._give_back: Callable[[], None] | None = None
 
@@ -70,18 +70,23 @@ class CacheShelf:
         self._metrics.lookups.labels("redis", "hit" if isinstance(arrays, dict) else "miss").inc()
         if not isinstance(arrays, dict):
             return None
-        self._in_use.add(self._prefix + name)
+        self.in_use.add(self._prefix + name)
         return {part: torch.from_numpy(array).to(self._device) for part, array in arrays.items()}
 
     def put(self, name: str, tensors: Tensors) -> None:
         self.computed = True
-        self._in_use.add(self._prefix + name)
+        self.in_use.add(self._prefix + name)
         arrays = {part: tensor.cpu().contiguous().numpy() for part, tensor in tensors.items()}
         self._aside("cache_write", lambda: self._cache.put(self._prefix + name, safetensors.numpy.save(arrays)))
 
     def drop(self, name: str) -> None:
-        self._in_use.discard(self._prefix + name)
+        self.in_use.discard(self._prefix + name)
+
+    def note(self, computed: bool, in_use: Iterable[str]) -> None:
+        """Takes account of what another rank did with the same corner."""
+        self.computed |= computed
+        self.in_use.update(in_use)
 
     def tidy(self) -> None:
         """Frees what was dropped, and what belonged to a preconditioner that has since been replaced."""
-        self._aside("cache_write", lambda: self._cache.drop(self._prefix, keep=self._in_use))
+        self._aside("cache_write", lambda: self._cache.drop(self._prefix, keep=self.in_use))

@@ -1,0 +1,47 @@
+"""Passes over the training rows that several ranks can share.
+
+Rank 0 runs all the logic. The others only run these functions, by name, on their own rows.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, Protocol
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+Pass = Callable[Concatenate[Any, P], list[Tensor]]  # its first argument is an Objective
+
+PASSES: dict[str, Callable[..., list[Tensor]]] = {}
+
+
+class Team(Protocol):
+    def run(self, name: str, objective: Any, arguments: Sequence[Any], summed: bool) -> list[list[Tensor]]:
+        """Each rank's results; or, if they are `summed`, their one sum. A rank without rows for it gives []."""
+
+
+def _shared(function: Pass[P], summed: bool) -> Pass[P]:
+    name = f"{function.__module__}.{function.__qualname__}"
+    PASSES[name] = function
+
+    @functools.wraps(function)
+    def run(objective: Any, /, *arguments: P.args, **keywords: P.kwargs) -> list[Tensor]:
+        assert not keywords
+        if objective.team is None:
+            return function(objective, *arguments, **keywords)
+        results = objective.team.run(name, replace(objective, team=None), arguments, summed)
+        return results[0] if summed else [torch.cat(parts) for parts in zip(*filter(None, results), strict=True)]
+
+    return run
+
+
+def summed(function: Pass[P]) -> Pass[P]:
+    """For a function that returns what `Rows.sum` does."""
+    return _shared(function, True)
+
+
+def joined(function: Pass[P]) -> Pass[P]:
+    """For one that returns what `Rows.collect` does. Results are joined in the order of the ranks."""
+    return _shared(function, False)
