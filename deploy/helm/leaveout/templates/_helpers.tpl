@@ -29,6 +29,17 @@ statefulset.kubernetes.io/pod-name: {{ include "leaveout.name" . }}-0
 {{- if or .Values.autoscaling.enabled (gt (int .Values.replicas) 1) }}true{{ end -}}
 {{- end -}}
 
+{{- define "leaveout.image" -}}
+{{- $tag := print .Chart.AppVersion (ternary "-cpu" "" (eq .Values.device "cpu")) -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default $tag }}
+{{- end -}}
+
+{{/* Pods are upgraded one by one. With a port for each image and shape, old and new ranks do not meet. */}}
+{{- define "leaveout.rendezvousPort" -}}
+{{- $group := list (include "leaveout.image" .) .Values.distributed.nodes .Values.distributed.ranksPerNode -}}
+{{- add 20000 (mod (toJson $group | adler32sum | atoi) 9973) -}}
+{{- end -}}
+
 {{- define "leaveout.tokenSecret" -}}
 {{- .Values.tokens.existingSecret | default (printf "%s-tokens" (include "leaveout.name" .)) -}}
 {{- end -}}

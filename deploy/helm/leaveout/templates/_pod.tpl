@@ -100,7 +100,7 @@ spec:
   {{- end }}
   containers:
     - name: server
-      image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default (print .Chart.AppVersion (ternary "" "-cpu" $gpu)) }}"
+      image: {{ include "leaveout.image" . | quote }}
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       {{- if $distributed.enabled }}
       command:
@@ -109,7 +109,7 @@ spec:
         - --node-rank=$(POD_INDEX)
         - --nproc-per-node={{ $distributed.ranksPerNode }}
         - --master-addr={{ $name }}-0.{{ $name }}-ranks
-        - --master-port=29500
+        - --master-port={{ include "leaveout.rendezvousPort" . }}
         - --max-restarts={{ $distributed.maxRestarts }}
         - --no-python
         - leaveout

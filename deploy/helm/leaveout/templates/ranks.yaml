@@ -24,5 +24,5 @@ spec:
   publishNotReadyAddresses: true
   selector: {{- include "leaveout.selector" (list . "server") | nindent 4 }}
   ports:
-    - {name: rendezvous, port: 29500}
+    - {name: rendezvous, port: {{ include "leaveout.rendezvousPort" . }}}
 {{- end }}
