@@ -24,6 +24,7 @@ def dtype_name(code: data_pb2.DType.ValueType) -> str:
     return data_pb2.DType.Name(code).removeprefix("D_TYPE_").lower()
 
 
+_MOST_AXES = 16
 _PACKED = {
     dtype_code(name): np.dtype(name).newbyteorder("<")
     for name in ("float64", "float32", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -60,9 +61,11 @@ def decode(tensor: data_pb2.Tensor, what: str = "a tensor") -> np.ndarray:
     """Returns a writable array. `what` names the tensor in errors."""
     if tensor.HasField("positions"):
         raise InvalidArgument(f"{what} cannot be sparse; only a model's inputs can")
+    if len(tensor.shape) > _MOST_AXES:  # first, as the product of a long shape takes minutes
+        raise InvalidArgument(f"{what} has {len(tensor.shape):,} axes, where the limit is {_MOST_AXES}")
     flat = _elements(tensor, what)
     shape = tuple(tensor.shape) or flat.shape
-    if min(shape) < 0 or math.prod(shape) != flat.size or len(shape) > 16 or max(shape) > 2**31:
+    if min(shape) < 0 or math.prod(shape) != flat.size or max(shape) > 2**31:
         raise InvalidArgument(f"{what} has {flat.size} elements, which do not fill the shape {list(shape)}")
     if math.prod(filter(None, shape)) > 2**40:  # NumPy refuses even an empty array of such a shape
         raise InvalidArgument(f"{what} has the impossible shape {list(shape)}")
@@ -83,7 +86,8 @@ def _elements(tensor: data_pb2.Tensor, what: str) -> np.ndarray:
         dtype = _PACKED.get(tensor.dtype)
         if dtype is None or len(packed) % dtype.itemsize:
             raise InvalidArgument(f"{what} is packed, so it needs a numeric dtype that divides its bytes")
-        return np.frombuffer(packed, dtype).copy()
+        # Kernels take for granted that a boolean's byte is 0 or 1.
+        return np.frombuffer(packed, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(packed, dtype).copy()
     if tensor.strings or tensor.files:
         return objects(tensor.strings or tensor.files)
     if tensor.integers:

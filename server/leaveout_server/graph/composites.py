@@ -176,6 +176,18 @@ def _distances(run: Execution, x: Tensor, other: Tensor, p: float = 2, mode: int
     return torch.linalg.vector_norm(x[..., :, None, :] - other[..., None, :, :], p, dim=-1)
 
 
+def _bilinear(run: Execution, left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """PyTorch's own loops over the outputs, even to find their size."""
+    return _affine((torch.einsum("...i,oij->...oj", left, weight) * right[..., None, :]).sum(-1), None, bias)
+
+
+def _divide(run: Execution, x: Tensor, other: Tensor | float, rounding_mode: str | None) -> Tensor:
+    """PyTorch's own ends the process when it truncates the least integer over -1."""
+    if rounding_mode == "trunc" and not torch.result_type(x, other).is_floating_point:
+        x, rounding_mode = x - torch.fmod(x, other), "floor"
+    return torch.div(x, other, rounding_mode=rounding_mode)
+
+
 def _slice_scatter(
     run: Execution,
     x: Tensor,
@@ -235,6 +247,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten._weight_norm.default": _weight_norm,
     "aten.select_scatter.default": _select_scatter,
     "aten.slice_scatter.default": _slice_scatter,
+    "aten.bilinear.default": _bilinear,
+    **{f"aten.{name}.{other}_mode": _divide for name in ("div", "divide") for other in ("Tensor", "Scalar")},
     "aten.cdist.default": _distances,
     "aten.binary_cross_entropy.default": _binary_cross_entropy,
     # Strides under vmap are not those that the graph was traced with.

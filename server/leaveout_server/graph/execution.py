@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leaveout.errors import InvalidArgument
+
 _CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 
@@ -52,6 +54,8 @@ class Execution:
 
     def within(self, positions: Tensor, size: int, what: str, wraps: bool = False) -> Tensor:
         """Positions that are safe to use: one bad index on a GPU would end every model's context."""
+        if size < 1 and positions.numel():
+            raise InvalidArgument(f"{what} points into an empty axis")
         safe = positions.clamp(-size if wraps else 0, size - 1)
         self.refuse(safe != positions, f"{what} is outside the range 0 to {size - 1}")
         return safe

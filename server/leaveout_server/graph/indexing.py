@@ -70,6 +70,8 @@ def _by_indices(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
                 index = run.within(index, x.shape[axis], "an index", wraps=True)
             safe.append(index)
             axis += index.ndim if index is not None and is_mask else 1
+        if axis > x.ndim or all(index is None for index in safe):  # vmap crashes on these
+            raise IndexError(f"a tensor of {x.ndim} axes needs 1 to {x.ndim} indices")
         return function(x, safe, *rest)
 
     return call
@@ -79,6 +81,19 @@ def _unpool(run: Execution, x: Tensor, places: Tensor, size: Sequence[int], *win
     leading, total = x.shape[: -len(size)], math.prod(size)
     places = run.within(places, total, "an index").reshape(*leading, -1)
     return x.new_zeros(*leading, total).scatter(-1, places, x.reshape(*leading, -1)).reshape(*leading, *size)
+
+
+def _masked_scatter(run: Execution, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = (mask.reshape(-1).cumsum(0) * mask.reshape(-1)).reshape(x.shape)  # from 1, and 0 where x stays
+    run.refuse(places > source.numel(), "masked_scatter has more places to fill than values")
+    return torch.where(mask, F.pad(source.reshape(-1), (1, 0))[places.clamp(0, source.numel())], x)
+
+
+def _quantile(run: Execution, x: Tensor, shares: Tensor, *rest: Any, **keywords: Any) -> Tensor:
+    safe = shares.nan_to_num().clamp(0, 1)
+    run.refuse(safe != shares, "a quantile is outside the range 0 to 1")
+    return aten.quantile.default(x, safe, *rest, **keywords)
 
 
 def _likelihood(
@@ -92,7 +107,7 @@ def _likelihood(
 ) -> Tensor:
     log_chances = log_chances.movedim(min(1, log_chances.ndim - 1), -1)
     classes = log_chances.shape[-1]
-    weight = log_chances.new_ones(classes) if weight is None else weight
+    weight = log_chances.new_ones(classes) if weight is None else weight.reshape(classes)
     uniform = -smoothing * (log_chances * weight).mean(-1) if smoothing else 0
     if target.is_floating_point():
         target = target.movedim(min(1, target.ndim - 1), -1)
@@ -135,6 +150,8 @@ INDEXING: dict[str, Callable[..., Any]] = {
     "aten.take.default": _take_along,
     "aten.index.Tensor": _by_indices(aten.index.Tensor),
     "aten.index_put.default": _by_indices(aten.index_put.default),
+    "aten.masked_scatter.default": _masked_scatter,
+    "aten.quantile.default": _quantile,
     "aten.max_unpool2d.default": _unpool,
     "aten.max_unpool3d.default": _unpool,
     "aten.nll_loss.default": _likelihood,

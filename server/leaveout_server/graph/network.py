@@ -42,11 +42,13 @@ def run_rows(
             run.row = row[0]
         return program.run(run, {**weights, **own}, row), run.faults
 
-    own_weights = own_weights or {}
-    if len(batch) > 1:
-        return torch.vmap(one_row)([x[:, None] for x in inputs], own_weights)
-    result, faults = one_row(inputs, {name: weight[0] for name, weight in own_weights.items()})
-    return result[None], faults
+    def all_rows() -> tuple[Tensor, Sequence[Tensor]]:
+        if len(batch) > 1:
+            return torch.vmap(one_row)([x[:, None] for x in inputs], own_weights or {})
+        result, faults = one_row(inputs, {name: weight[0] for name, weight in (own_weights or {}).items()})
+        return result[None], faults
+
+    return program.guard.run(all_rows, inputs, len(batch))
 
 
 def run_checked(
@@ -86,6 +88,9 @@ class Network:
         self.program = program
         shapes = {name: weights[name].shape for name in parameters}
         self.layout = Layout(find_layers(program, shapes), shapes)
+        for layer in self.layout.layers:
+            if layer.fast and shapes[layer.weight][0] % layer.groups:
+                raise InvalidArgument(f"the filters of {layer.weight!r} do not divide into {layer.groups} groups")
         self.is_linear = is_linear(program, parameters)
         self.used = [name for name in parameters if name in program.used]
         self.theta = self.layout.flatten(weights)

@@ -51,7 +51,7 @@ _FACTORIES = """
     tril_indices triu_indices zeros zeros_like
 """
 _PRODUCTS = """
-    addbmm addmv addr baddbmm bilinear bmm cosine_similarity cross dot einsum inner kron linalg_cholesky
+    addbmm addmv addr baddbmm bmm cosine_similarity cross dot einsum inner kron linalg_cholesky
     linalg_cross linalg_det linalg_inv linalg_matmul linalg_matrix_exp linalg_slogdet linalg_solve
     linalg_solve_triangular linalg_vecdot matrix_exp mv outer pairwise_distance tensordot vdot
 """
@@ -77,7 +77,9 @@ _RARER = """
 """
 _COMPLEX = "angle imag polar real view_as_complex view_as_real"
 # The size of their results depends on the data, so a graph with one runs row by row.
-_RAGGED = "masked_scatter masked_select nonzero"
+_RAGGED = "masked_select nonzero"
+# It makes as many pieces as a tensor's value says, before any limit can be checked.
+_REFUSED = "aten.tensor_split.tensor_indices_or_sections"
 
 ATEN = frozenset(
     " ".join(
@@ -91,9 +93,9 @@ ATEN = frozenset(
 
 def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*numbers: float) -> Any:
-        # Python would as readily repeat a list or format a string.
+        # Python's integers have no largest value, so a chain of products could fill memory.
         if not all(isinstance(number, int | float) and abs(number) < 2**63 for number in numbers):
-            raise TypeError("arithmetic on sizes takes numbers")
+            raise TypeError("arithmetic on sizes takes real numbers below 2**63")
         return function(*numbers)
 
     return call
@@ -132,7 +134,10 @@ def library_operator(name: str) -> Callable[..., Any]:
     if namespace == "aten" and packet in ATEN and overload in getattr(torch.ops.aten, packet).overloads():
         function = getattr(getattr(torch.ops.aten, packet), overload)
         schema = function._schema
-        if not schema.is_mutable and all("Tensor" in str(result.type) for result in schema.returns):
+        gives_tensors = schema.returns and all("Tensor" in str(result.type) for result in schema.returns)
+        # Overloads without a kernel are TorchScript's own, which the guard cannot see into.
+        has_kernel = torch._C._dispatch_has_kernel(function.name())
+        if gives_tensors and has_kernel and not schema.is_mutable and name != _REFUSED:
             return function
     raise InvalidArgument(
         f"the operator {name[:200]!r} is not on the server's allow-list; write that step with ordinary, "

@@ -10,21 +10,17 @@ from torch import Tensor
 from leaveout.errors import Error, InvalidArgument, first_line
 from leaveout.tensors import dtype_name
 from leaveout.v1 import graph_pb2
+from leaveout_server.graph import limits
+from leaveout_server.graph.arguments import TENSOR, Slot, bind, check_range, declaration, range_of, slots_in
 from leaveout_server.graph.composites import COMPOSITES
 from leaveout_server.graph.execution import Execution
+from leaveout_server.graph.guard import Guard
 from leaveout_server.graph.indexing import INDEXING
 from leaveout_server.graph.operators import library_operator
-from leaveout_server.graph.recurrent import CELLS, SEQUENCES
+from leaveout_server.graph.recurrent import CELLS, SEQUENCES, check_sequence
 from leaveout_server.graph.rows import is_out_of_memory
 
 _OWN_OPERATORS: dict[str, Callable[..., Any]] = {**COMPOSITES, **INDEXING, **SEQUENCES, **CELLS}
-
-
-@dataclass(frozen=True, slots=True)
-class Slot:
-    """A value known only during a run: a weight by its name, a node from 0 up, an input from -1 down."""
-
-    key: int | str
 
 
 @dataclass
@@ -34,22 +30,15 @@ class Step:
     takes_run: bool
     arguments: list[Any]
     keywords: dict[str, Any]
+    ranged: list[tuple[str, Any]]  # the arguments whose range can be checked only during a run
     last_uses: list[int | str] = field(default_factory=list)
 
     def slots(self) -> Iterator[Slot]:
         return slots_in([self.arguments, list(self.keywords.values())])
 
 
-def slots_in(argument: Any) -> Iterator[Slot]:
-    if isinstance(argument, Slot):
-        yield argument
-    elif isinstance(argument, list):
-        for item in argument:
-            yield from slots_in(item)
-
-
 class Program:
-    """A graph bound to a device and to the one float type that it computes in."""
+    """A graph bound to a device and to the one float type that it computes in. `budget` is in bytes."""
 
     def __init__(
         self,
@@ -58,18 +47,17 @@ class Program:
         weights: Collection[str],
         dtype: torch.dtype,
         device: torch.device,
+        budget: int = limits.DEFAULT_BUDGET,
     ) -> None:
+        limits.check_size(graph)
+        self.guard = Guard(budget, dtype, device)
         self.dtype, self.device = dtype, device
         self._input_count, self._weights = input_count, weights
         self.steps: list[Step] = []
         for node in graph.nodes:
-            own = _OWN_OPERATORS.get(node.operator)
-            arguments = [self._parse(argument) for argument in node.arguments]
-            keywords = {name: self._parse(argument) for name, argument in node.keywords.items()}
-            function = own or library_operator(node.operator)
-            self.steps.append(Step(node.operator, function, own is not None, arguments, keywords))
+            self.steps.append(self._step(node))
         self.output = self._parse(graph.output)
-        if not isinstance(self.output, Slot):
+        if not isinstance(self.output, Slot) or self.output.kind != TENSOR:
             raise InvalidArgument("the graph's output must be a tensor")
         last_user = {slot.key: step for step in self.steps for slot in step.slots()}
         self.used = {*last_user, self.output.key}
@@ -77,12 +65,29 @@ class Program:
             if key != self.output.key:
                 step.last_uses.append(key)
 
+    def _step(self, node: graph_pb2.Node) -> Step:
+        operator, own = node.operator, _OWN_OPERATORS.get(node.operator)
+        function = own or library_operator(operator)
+        arguments = [self._parse(argument) for argument in node.arguments]
+        keywords = {name: self._parse(argument) for name, argument in node.keywords.items()}
+        named = bind(operator, arguments, keywords)
+        if operator in SEQUENCES:
+            check_sequence(named)
+        ranged = [(name, argument) for name, argument in named.items() if range_of(operator, name)]
+        for name, argument in ranged:
+            check_range(operator, name, argument)
+        keywords.pop("pin_memory", None)
+        if named.get("device") is None and declaration(operator).is_factory:
+            keywords["device"] = self.device
+        late = [(name, argument) for name, argument in ranged if any(slots_in(argument))]
+        return Step(operator, function, own is not None, arguments, keywords, late)
+
     def _parse(self, argument: graph_pb2.Argument) -> Any:
         match argument.WhichOneof("kind"):
             case None:
                 return None
             case "node" if argument.node < len(self.steps):
-                return Slot(argument.node)
+                return Slot(argument.node, declaration(self.steps[argument.node].operator).result)
             case "input" if argument.input < self._input_count:
                 return Slot(-1 - argument.input)
             case "weight" if argument.weight in self._weights:
@@ -108,6 +113,8 @@ class Program:
         for number, step in enumerate(self.steps):
             arguments = _fill(step.arguments, values)
             keywords = {name: _fill(argument, values) for name, argument in step.keywords.items()}
+            for name, argument in step.ranged:
+                check_range(step.operator, name, _fill(argument, values))
             try:
                 result = step.function(*([run, *arguments] if step.takes_run else arguments), **keywords)
             except Exception as error:

@@ -1,12 +1,13 @@
 """LSTM, GRU and plain recurrent layers, written as linear layers so that they share the fast route."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from leaveout.errors import InvalidArgument
 from leaveout_server.graph.execution import Execution
 
 State = tuple[Tensor, ...]
@@ -49,6 +50,16 @@ def products(parameters: Sequence[T], has_biases: bool, passes: int) -> list[lis
         projection = [Product(own[-1], None)] if each % 2 else []
         result.append([Product(own[0], biases[0]), Product(own[1], biases[1]), *projection])
     return result
+
+
+def check_sequence(named: Mapping[str, Any]) -> None:
+    """Layers are found from the graph alone, so a recurrent node must spell its own out."""
+    parameters, layers, biases, both = (named[key] for key in ("params", "num_layers", "has_biases", "bidirectional"))
+    if isinstance(parameters, list) and isinstance(layers, int) and layers > 0 and {biases, both} <= {False, True}:
+        each = len(parameters) / (layers * (1 + both))
+        if each - 2 * biases in (2, 3):
+            return
+    raise InvalidArgument("a recurrent layer's weights do not match its numbers of layers and directions")
 
 
 def _sequence(
