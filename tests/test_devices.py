@@ -20,8 +20,8 @@ CASES = {
 }
 
 
-def first_parameter(module):
-    return next(module.named_parameters())[0] if isinstance(module, torch.nn.Module) else "coef"
+def last_parameter(module):
+    return list(module.named_parameters())[-1][0] if isinstance(module, torch.nn.Module) else "coef"
 
 
 def answers(client, name, curvature):
@@ -37,7 +37,7 @@ def answers(client, name, curvature):
         model.score_new(train, train, aggregate=True),
         model.suspects(3).scores,
         model.validate(groups=3, group_size=1, steps=2).predicted,
-        [model.smallest_flip(None, measure=leaveout.Parameter(first_parameter(module)), max_rows=2).after],
+        [model.smallest_flip(None, measure=leaveout.Parameter(last_parameter(module)), max_rows=2).after],
     ]
 
 

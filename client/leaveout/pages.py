@@ -71,7 +71,10 @@ def _cell(value: Any) -> str:
 
 
 def table(columns: Mapping[str, Any], most_lines: int = 1000) -> str:
-    head = "".join(f"<th>{escape(printable(name))}</th>" for name in columns)
+    kinds = ("word" if len(column) and isinstance(column[0], str) else "number" for column in columns.values())
+    head = "".join(
+        f'<th class="{kind}">{escape(printable(name))}</th>' for name, kind in zip(columns, kinds, strict=True)
+    )
     lines = (
         "".join("<td>…</td>" if at is None else _cell(column[at]) for column in columns.values())
         for at in shown_lines(len(next(iter(columns.values()))), most_lines)

@@ -125,7 +125,7 @@ def test_the_client_works_without_torch(remote):
             print(model.leave_one_out().loo_loss.round(9).tolist())
         try:
             leaveout.local()
-        except leaveout.Unavailable as error:
+        except leaveout.FailedPrecondition as error:
             print(error)
     """
     printed = subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], text=True)
