@@ -17,10 +17,11 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.filterwarnings("error::leaveout.NotAtOptimumWarning")
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_python_examples(page, capsys):
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/data.md"])
+def test_python_examples(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
-    assert "loo_loss" in capsys.readouterr().out
+    assert "score" in capsys.readouterr().out
 
 
 def test_json_examples(remote):

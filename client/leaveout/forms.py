@@ -26,15 +26,16 @@ from leaveout.rows import (
     numeric_rows,
     with_targets,
 )
-from leaveout.sources import Chunk, Stream, stream_of
+from leaveout.sources import Chunk, Stream, is_chat, stream_of
 from leaveout.v1.preparation_pb2 import Preparation
 
 _TARGET_KEYS = (LABELS, "label")
 _ROWS_AT_ONCE = {"text": 1024, "image": 64}
 
 
-def stream(data: Any, kind: str | None) -> Stream:
-    if found := stream_of(data, kind == "image"):
+def stream(data: Any, form: "Form") -> Stream:
+    kind = form.kind
+    if found := stream_of(iter(data) if _lists_rows(data, form) else data, kind == "image"):
         return found
     is_pair = isinstance(data, tuple) or (isinstance(data, list) and len(data) == 2 and _is_input(data[0], kind))
     if is_pair and len(data) != 2:
@@ -42,6 +43,16 @@ def stream(data: Any, kind: str | None) -> Stream:
             f"rows must be a pair (inputs, targets), not {len(data)} things; use a dict for several inputs"
         )
     return Stream([Chunk(*data) if is_pair else Chunk(data)])
+
+
+def _lists_rows(data: Any, form: "Form") -> bool:
+    """Whether it is a list of (input, target), and not of two numbers or two sentences."""
+    if not (isinstance(data, list) and data and isinstance(data[0], tuple) and len(data[0]) == 2):
+        return False
+    given, target = data[0]
+    if form.kind == "text" and isinstance(target, str):
+        return form.generative or target in form.class_names
+    return form.kind in ("text", "image") or np.ndim(given) > 0
 
 
 def _is_input(value: Any, kind: str | None) -> bool:
@@ -56,6 +67,7 @@ class Form:
     columns: Sequence[str] = ()
     target_columns: Sequence[str] = ()
     generative: bool = False  # its targets are text too
+    class_names: Sequence[str] = ()
     rows_at_once: int = 0
 
     @property
@@ -64,11 +76,19 @@ class Form:
 
     def read(self, chunks: Stream, noun: str) -> Iterator[tuple[Rows, Place, Any]]:
         """Yields rows, with `raw` if they still need preparing; where they stand; and their inputs as given."""
-        first = 0
+        first, (own, theirs) = 0, ([name.casefold() for name in x] for x in (self.class_names, chunks.classes))
+        # Data that has the model's classes in another order numbers them otherwise.
+        renumbered = (
+            np.array([own.index(name) for name in theirs]) if own != theirs and sorted(own) == sorted(theirs) else None
+        )
         for whole in chunks.chunks:
-            for chunk in self._pieces(self._picked(whole)):
+            for chunk in self._pieces(self._listed(self._picked(whole))):
                 place = Place(noun, first)
                 rows = self._rows(chunk, place)
+                if renumbered is not None and rows.targets is not None and rows.targets.dtype.kind == "i":
+                    given = rows.targets[:]
+                    known = (given >= 0) & (given < len(own))
+                    rows = replace(rows, targets=np.where(known, renumbered[given * known], given))
                 yield (
                     rows if chunk.ids is None else replace(rows, index=as_array(chunk.ids, "ids")),
                     place,
@@ -96,8 +116,6 @@ class Form:
     def _picked(self, chunk: Chunk) -> Chunk:
         """Finds the inputs and targets among a mapping's or frame's columns."""
         inputs, targets = chunk.inputs, chunk.targets
-        if self.kind in ("text", "image") and isinstance(inputs, str | bytes | os.PathLike):
-            inputs, targets = [inputs], targets if targets is None or np.ndim(targets) else [targets]
         ids = index_of(inputs) if chunk.ids is None else chunk.ids
         if self.kind in ("text", "image") and hasattr(inputs, "columns"):
             inputs = by_name(inputs, ())
@@ -105,12 +123,16 @@ class Form:
             return Chunk(inputs, targets, ids)
         named = dict(inputs)
         for key in _TARGET_KEYS if chunk.from_dataset or self.kind in ("text", "image") else (LABELS,):
-            labels = named.pop(key, None)
-            targets = labels if targets is None else targets
+            labels = None if key in self.columns else named.pop(key, None)
+            # A language model has no use for a data set's class labels.
+            targets = labels if targets is None and not (self.generative and key != LABELS) else targets
         if self.kind == "text" and IDS not in named and ONLY_INPUT not in named:
             prompts = self.generative and COMPLETION in named
             targets = named.pop(COMPLETION) if prompts else targets
-            return Chunk(_one_of(named, ("prompt", TEXT) if prompts else ("messages", TEXT)), targets, ids)
+            texts = _one_of(named, ("prompt", TEXT) if prompts else ("messages", TEXT))
+            if (second := named.get("text_pair")) is not None:
+                texts = [(texts, second)] if isinstance(texts, str) else list(zip(texts, second, strict=True))
+            return Chunk(texts, targets, ids)
         if self.kind == "image" and not named.keys() & {*(self.keywords or ()), ONLY_INPUT}:
             return Chunk(_one_of(named, (IMAGE, "img")), targets, ids)
         if self.columns and self.kind is None and named.keys() - {ONLY_INPUT}:
@@ -121,6 +143,19 @@ class Form:
             taken = {name: column for name, column in named.items() if name in self.keywords}
             return Chunk(taken or _one_of(named, ()), targets, ids)
         return Chunk(named, targets, ids)
+
+    def _listed(self, chunk: Chunk) -> Chunk:
+        """One text, chat or picture stands for a list of one."""
+        given, shape = chunk.inputs, tuple(getattr(chunk.inputs, "shape", ()))
+        lone = isinstance(given, str | bytes | os.PathLike) or is_chat(given) or hasattr(given, "getbands")
+        if self.kind == "image" and "uint8" in str(getattr(given, "dtype", "")):
+            coloured = len(self.preparation.image.mean) == 3
+            lone = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4) and (coloured or shape[2] == 1))
+            if not lone and coloured and len(shape) == 3 and shape[0] == 3:
+                raise InvalidArgument(f"{list(shape)} may be one picture or three grey ones; add the missing axis")
+        if self.kind not in ("text", "image") or not lone:
+            return chunk
+        return Chunk([given], chunk.targets if chunk.targets is None or np.ndim(chunk.targets) else [chunk.targets])
 
     def _pieces(self, chunk: Chunk) -> Iterator[Chunk]:
         """Raw rows are prepared a few at a time, as they can grow a great deal."""
@@ -148,7 +183,7 @@ class Form:
             raw = dict(table_cells(inputs, self.columns, [column.name for column in self.preparation.table.columns]))
         elif self.kind == "image":
             raw = {IMAGE: _pictures(inputs)}
-        elif _is_chat(next(iter(inputs))):
+        elif is_chat(next(iter(inputs))):
             from leaveout.chats import chat_parts
 
             if targets is not None:
@@ -176,18 +211,13 @@ def table_cells(inputs: Any, order: Sequence[str], wanted: Sequence[str]) -> dic
         if array.shape[1:] != (len(order),):
             raise InvalidArgument(f"the model takes a data frame with the columns {listing(wanted or order)}")
         inputs = dict(zip(order, array.T, strict=True))
-    elif hasattr(inputs, "iloc") and list(inputs.columns) == list(range(len(order))):
+    elif (
+        hasattr(inputs, "iloc")
+        and len(inputs.columns) == len(order)
+        and not any(isinstance(x, str) for x in inputs.columns)
+    ):
         inputs = inputs.set_axis(order, axis=1)
     return {name: cells(column) for name, column in by_name(inputs, wanted).items()}
-
-
-def _is_chat(row: Any) -> bool:
-    return (
-        isinstance(row, Sequence | np.ndarray)
-        and not isinstance(row, str)
-        and len(row) > 0
-        and isinstance(row[0], Mapping)
-    )
 
 
 def _strings(given: Any, place: Place, what: str) -> np.ndarray:

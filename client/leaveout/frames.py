@@ -1,5 +1,6 @@
 """A data frame's columns, matched by name."""
 
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,7 +30,9 @@ def by_name(frame: Any, wanted: Sequence[str]) -> dict[str, Any]:
 
 def cells(column: Any) -> np.ndarray:
     """float64 with NaN for empty cells; or, if there is any text, strings with "" for them."""
-    values = objects(column) if isinstance(column, list | tuple) else np.asarray(column)
+    values = objects(column) if isinstance(column, list | tuple) else np.atleast_1d(column)
+    if values.dtype.kind in "Mm":  # so that a date reads the same whatever its unit
+        values = values.astype(f"{values.dtype.kind}8[us]")
     if values.dtype.kind in "biuf":
         return values.astype(np.float64)
     items = values.tolist()
@@ -45,7 +48,13 @@ def index_of(frame: Any) -> np.ndarray | None:
     """A pandas object's index, unless that only numbers its rows."""
     if not hasattr(frame, "iloc"):
         return None
-    index = np.asarray(frame.index)
-    if index.dtype.kind == "i" and (index == np.arange(len(index))).all():
-        return None
-    return objects(map(str, index)) if index.dtype.kind == "O" else index
+    index = as_ids(frame.index)
+    return None if index.dtype.kind == "i" and (index == np.arange(len(index))).all() else index
+
+
+def as_ids(keys: Any) -> np.ndarray:
+    """Numbers as they are, and anything else as it prints."""
+    numeric = (
+        all(isinstance(key, numbers.Real) for key in itertools.islice(keys, 1)) and np.asarray(keys).dtype.kind in "iuf"
+    )
+    return np.asarray(keys) if numeric else objects(map(str, keys))

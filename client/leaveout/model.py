@@ -10,12 +10,12 @@ import numpy as np
 from leaveout import answers, requests, scoring, tensors
 from leaveout.connection import Attempts
 from leaveout.errors import InvalidArgument, NotAtOptimumWarning, UndefinedWarning
+from leaveout.frames import as_ids
 from leaveout.info import ModelInfo, enum_name
 from leaveout.measures import Measure
 from leaveout.progress import shown
 from leaveout.records import Records
 from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Suspects, Validation
-from leaveout.rows import as_array
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1 import model_service_pb2 as models_pb
 from leaveout.v1.data_pb2 import ModelRef, RowSet
@@ -65,7 +65,8 @@ class Model:
 
     def rows(self, rows: Any = None, *, ids: Any = None, timeout: float | None = None) -> Records:
         """Training rows as people have them, by number or by id."""
-        named = None if ids is None else tensors.encode(as_array([ids] if np.ndim(ids) == 0 else ids, "ids"))
+        keys = ids.tolist() if hasattr(ids, "tolist") else ids
+        named = None if ids is None else tensors.encode(as_ids(keys if isinstance(keys, list | range) else [keys]))
         request = models_pb.GetRowsRequest(
             model=self._ref, rows=requests.row_set(rows, self._info), ids=named, packed=True
         )

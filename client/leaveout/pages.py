@@ -89,7 +89,11 @@ def rows(columns: Mapping[str, Any]) -> str:
         return table(columns)
     figures = []
     for at, value in enumerate(columns[name]):
-        facts = {key: cell(column[at]) for key, column in columns.items() if key != name}
+        facts = {
+            key: f"{column[at]:.3g}" if key == "score" else cell(column[at])
+            for key, column in columns.items()
+            if key != name
+        }
         caption = "<br>".join(
             f"<span>{escape(key)}</span> {escape(text)}" for key, text in facts.items() if key != "id"
         )

@@ -144,6 +144,7 @@ def prepare(
     spec.curvature = _CURVATURES[curvature]
     if training.preparation.WhichOneof("kind"):
         spec.preparation.CopyFrom(training.preparation)
+    spec.class_names.extend(training.class_names)
     if training.classes is not None:
         spec.classes.CopyFrom(tensors.encode(training.classes, packed=False))
     if damping is not None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from leaveout import pages, requests
 from leaveout.columns import objects
-from leaveout.errors import InvalidArgument
+from leaveout.errors import FailedPrecondition, InvalidArgument
 from leaveout.measures import Measure
 from leaveout.results import Influence
 from leaveout.rows import CHAT, IMAGE
@@ -59,7 +59,11 @@ def make_report(model: "Model", queries: Any, top_k: int, measure: Measure, susp
         found = model.suspects(suspects, with_rows=True)
         parts += [pages.heading("Suspects", 2), pages.paragraph(found._title(), "note"), pages.rows(found._columns())]
     if validate:
-        parts += [pages.heading("Can these scores be trusted?", 2), model.validate()._html()]
+        parts.append(pages.heading("Can these scores be trusted?", 2))
+        try:
+            parts.append(model.validate()._html())
+        except (InvalidArgument, FailedPrecondition) as error:
+            parts.append(pages.paragraph(f"That cannot be checked: {error}", "fair"))
     return Report(f"leaveout: {info.name}", "".join(parts))
 
 

@@ -82,6 +82,7 @@ def form_of(info: pb_models.ModelInfo) -> Form:
         table or list(info.inputs[0].columns),
         list(info.target_columns),
         info.loss in ("causal_lm", "seq2seq_lm"),
+        list(info.class_names),
     )
 
 
@@ -115,7 +116,7 @@ def pieces(queries: Any, form: Form, noun: str = "query") -> Iterator[Piece]:
     if queries is None:
         yield Piece(None, form)
         return
-    for rows, place, _ in form.read(stream(queries, form.kind), noun):
+    for rows, place, _ in form.read(stream(queries, form), noun):
         if form.kind == "image" and rows.raw and rows.raw[IMAGE].dtype.kind == "O":
             rows = replace(rows, raw={IMAGE: objects(_file(x, at, place) for at, x in enumerate(rows.raw[IMAGE][:]))})
         size = min(MOST_QUERIES, max(1, _PIECE_BYTES // max(1, rows.row_bytes))) if len(rows) > 1 else 1

@@ -172,10 +172,9 @@ class Flip(_Result):
     def _title(self) -> str:
         target = "" if self.target is None else f" for target {cell(self.target)}"
         sure = "confirmed by a refit" if self.method == "refit" else f"estimated by {self.method}"
-        change = (
-            f"without {len(self.rows)} rows, {self.measure}{target} goes from {cell(self.before)} to {cell(self.after)}"
-        )
-        return f"{'flipped' if self.flipped else f'not flipped, as {self.reason}'}: {change} ({sure})"
+        change = f"{self.measure}{target} goes from {cell(self.before)} to {cell(self.after)}"
+        attempt = f"; without {len(self.rows)} rows, {change} ({sure})" if len(self.rows) or self.flipped else ""
+        return ("flipped" if self.flipped else f"not flipped, as {self.reason}") + attempt
 
     def _columns(self) -> dict[str, Any]:
         return _row_columns(self.rows, self.ids)

@@ -33,7 +33,7 @@ class Stream:
     """Rows that are already read in chunks, as a file's are."""
 
     chunks: Iterable[Chunk]
-    classes: Sequence[str] = ()  # the likely order of the labels
+    classes: Sequence[str] = ()  # the data's own names for its classes, in its own order
 
 
 def stream_of(data: Any, takes_images: bool) -> Stream | None:
@@ -43,7 +43,9 @@ def stream_of(data: Any, takes_images: bool) -> Stream | None:
     if isinstance(data, str | os.PathLike) and takes_images:
         return image_files(Path(data))
     if isinstance(data, list) and data and all(isinstance(item, Mapping) for item in data[:2]):
-        return Stream(_in_chunks(data, _collated))
+        return Stream([Chunk([data])] if is_chat(data) else _in_chunks(data, _collated))
+    if is_instance(data, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):
+        raise InvalidArgument("a loader's iterator gives batches, not rows; pass the loader itself")
     if is_instance(data, "datasets", "DatasetDict") or is_instance(data, "datasets", "IterableDatasetDict"):
         raise InvalidArgument(f"the data has the splits {', '.join(map(str, data))}; pass one, such as data['train']")
     if (
@@ -59,9 +61,22 @@ def stream_of(data: Any, takes_images: bool) -> Stream | None:
         return None
     paths = [Path(path) for path, _ in data.samples] if _is_image_folder(data) else None
     if paths and takes_images:
-        return Stream([Chunk(paths, [label for _, label in data.samples], list(map(str, paths)))])
+        return Stream([Chunk(paths, [label for _, label in data.samples], list(map(str, paths)))], _class_names(data))
     chunks = _in_chunks(data, collate or _collated, size if collate else None)
-    return Stream(_with_ids(chunks, list(map(str, paths))) if paths else chunks)
+    return Stream(_with_ids(chunks, list(map(str, paths))) if paths else chunks, _class_names(data))
+
+
+def is_chat(row: Any) -> bool:
+    listed = isinstance(row, list | tuple | np.ndarray) and len(row) > 0
+    return listed and isinstance(row[0], Mapping) and "role" in row[0]
+
+
+def _class_names(data: Any) -> list[str]:
+    if _is_image_folder(data):
+        return sorted(data.class_to_idx, key=data.class_to_idx.get)
+    features = getattr(data, "features", None)
+    label = features.get("labels", features.get("label")) if isinstance(features, Mapping) else None
+    return list(getattr(label, "names", ()))
 
 
 def _is_image_folder(data: Any) -> bool:
@@ -125,6 +140,8 @@ def _collate_of(loader: Any) -> Callable[[list[Any]], Any] | None:
 def _collated(items: Sequence[Any]) -> Any:
     """Columns from rows. Unlike torch's own, it lets lengths differ."""
     first = items[0]
+    if is_chat(first):
+        return {"messages": list(items)}
     if isinstance(first, Mapping):
         return {key: _stacked([item[key] for item in items]) for key in first}
     if not isinstance(first, tuple | list):
@@ -155,7 +172,8 @@ def _as_chunk(batch: Any) -> Chunk:
 
 
 def _in_chunks(data: Any, collate: Callable[[list[Any]], Any], size: int | None = None) -> Iterator[Chunk]:
-    indexed = hasattr(data, "__len__") and not is_instance(data, "torch.utils.data", "IterableDataset")
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    indexed = indexed and not is_instance(data, "torch.utils.data", "IterableDataset")
     sliced = collate is _collated and (
         is_instance(data, "datasets", "Dataset") or type(data).__name__ == "TensorDataset"
     )

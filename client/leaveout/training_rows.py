@@ -17,7 +17,7 @@ from leaveout.progress import progress_bar
 from leaveout.rows import CHAT, IDS, IGNORED, IMAGE, MASK, ONLY_INPUT, TYPES, Rows
 from leaveout.sources import Stream
 from leaveout.spool import Spool, SpoolFile
-from leaveout.v1.preparation_pb2 import Preparation, TableColumn
+from leaveout.v1.preparation_pb2 import Preparation, TableColumn, TablePreparation
 
 _NOUN = "training row"
 
@@ -28,11 +28,12 @@ class TrainingRows:
     preparation: Preparation = field(default_factory=Preparation)
     tokenizer: bytes = b""
     classes: np.ndarray | None = None  # if a module's labels are not class numbers
+    class_names: Sequence[str] = ()
 
 
 def for_estimator(estimator: Any, train: Any) -> TrainingRows:
     form = Form(columns=[str(name) for name in getattr(estimator, "feature_names_in_", ())])
-    return TrainingRows(_gathered(_with_floats(rows) for rows, _, _ in form.read(stream(train, None), _NOUN)))
+    return TrainingRows(_gathered(_with_floats(rows) for rows, _, _ in form.read(stream(train, form), _NOUN)))
 
 
 def _with_floats(rows: Rows) -> Rows:
@@ -45,7 +46,10 @@ def for_pipeline(steps: Any, train: Any) -> TrainingRows:
     from leaveout.export import pipeline
     from leaveout.preparation.table import TablePreparer
 
-    names, chunks = pipeline.column_names(steps), iter(stream(train, "table").chunks)
+    names, chunks = (
+        pipeline.column_names(steps),
+        iter(stream(train, Form(Preparation(table=TablePreparation()))).chunks),
+    )
     first = next(chunks, None)
     if first is None or hasattr(first.inputs, "tocsr"):
         raise InvalidArgument(f"a pipeline needs its rows as a data frame or a dense array. {pipeline.REMEDY}")
@@ -102,8 +106,9 @@ def for_module(
             preparation.image, "pixel_values" if "pixel_values" in (keywords or ()) else ONLY_INPUT
         )
 
-    form = Form(preparation, keywords, generative=generative)
-    source = stream(train, form.kind)
+    listed = None if classes is None else _checked_classes(classes)
+    form = Form(preparation, keywords, generative=generative, class_names=_own_class_names(listed, config))
+    source = stream(train, form)
 
     def prepared(rows: Rows, place: Place, _: Any) -> Rows:
         if images is not None and not rows.raw:
@@ -111,10 +116,12 @@ def for_module(
         return _prepared(rows, place, preparer) if preparer and rows.raw else rows
 
     rows = _gathered(itertools.starmap(prepared, form.read(source, _NOUN)), fillers)
-    labels = _labels(rows, classes, config, source.classes)
+    worded = rows.targets is not None and rows.targets.dtype.kind == "O"
+    names = list(form.class_names or (source.classes if worded and listed is None else ()))
+    labels = np.array(names) if names and worded else None if names else listed
     if labels is not None and rows.targets is not None:
         rows = replace(rows, targets=tensors.class_numbers(rows.targets[:], labels.tolist(), _NOUN))
-    return TrainingRows(rows, preparation, definition, labels)
+    return TrainingRows(rows, preparation, definition, labels, names)
 
 
 def _keywords(module: Any) -> list[str] | None:
@@ -129,16 +136,18 @@ def _keywords(module: Any) -> list[str] | None:
     return [argument.name for argument in arguments]
 
 
-def _labels(rows: Rows, classes: Any, config: Any, found: Sequence[str]) -> np.ndarray | None:
-    if classes is None and rows.targets is not None and rows.targets.dtype.kind == "O":
-        named = [label for _, label in sorted(getattr(config, "id2label", {}).items())]
-        classes = named if named and (named[0] != "LABEL_0" or not found) else found or None
-    if classes is None:
-        return None
+def _checked_classes(classes: Any) -> np.ndarray:
     labels = np.array(list(classes))
     if labels.ndim != 1 or len(set(labels.tolist())) < len(labels):
         raise InvalidArgument("`classes` must list each label once, in the order of the model's outputs")
     return labels
+
+
+def _own_class_names(listed: np.ndarray | None, config: Any) -> list[str]:
+    if listed is not None:
+        return listed.tolist() if listed.dtype.kind == "U" else []
+    names = [str(label) for _, label in sorted((getattr(config, "id2label", None) or {}).items())]
+    return names if len(set(names)) == len(names) > 1 and names[0] != "LABEL_0" else []
 
 
 def _prepared(rows: Rows, place: Place, preparer: Preparer) -> Rows:

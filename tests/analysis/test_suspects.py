@@ -65,3 +65,10 @@ def test_a_language_model_has_scores_but_no_suggestions(client):
     found, loo = model.suspects(5), model.leave_one_out()
     assert found.suggested is None
     assert_close(found.scores, np.sort(loo.loo_loss - loo.loss)[:-6:-1])
+
+
+def test_rows_without_a_label_are_neither_suspected_nor_watched(client):
+    labels = np.where(np.arange(60) % 3, LABELS[:60], -100)
+    model = client.register("unlabelled", mlp(64, 10), (X[:60] / 16, labels), loss="cross_entropy", damping=0.1)
+    assert sorted(model.suspects().rows) == np.flatnonzero(labels >= 0).tolist()
+    assert model.validate(groups=3, steps=5).actual.shape == (3, 15)

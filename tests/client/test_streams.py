@@ -44,6 +44,7 @@ SOURCES = {
     ),
     "whole sampler": lambda: data.DataLoader(Pairs(), sampler=data.SubsetRandomSampler(range(301))),
     "iterable": lambda: data.DataLoader(Endless(), 16),
+    "list": lambda: list(zip(X, Y, strict=True)),
     "generator": lambda: iter(Endless()),
     "hugging face": lambda: datasets.Dataset.from_dict({"x": X, "label": Y}).with_format("torch"),
     "hugging face, streamed": lambda: (
@@ -85,6 +86,7 @@ def test_token_lists_are_padded_across_chunks(client):
         (data.DataLoader(Pairs(), batch_sampler=[[0, 1], [2]]), "each row once"),
         (Pairs(lambda x, row: x[:3] if row >= 32 else x), "from training row 32 on"),
         (Pairs(lambda x, row: x * torch.nan if row == 290 else x), "training row 290 has nan"),
+        (iter(data.DataLoader(Pairs())), "pass the loader itself"),
         (data.TensorDataset(X, Y, Y), "not 3 things"),
         (data.TensorDataset(X[:0], Y[:0]), "no rows"),
         (datasets.DatasetDict(train=datasets.Dataset.from_dict({"x": [1]})), "has the splits train"),

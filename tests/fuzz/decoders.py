@@ -66,7 +66,7 @@ def table(data):
 
 def queries(data):
     choose = Choices(data)
-    shapes = {name: choose.pick([[2], [-1], [], [2, -1]]) for name in NAMES[: 1 + choose.rarely(4)]}
+    shapes = {name: choose.pick([[2], [-1], [], [2, -1], [0]]) for name in NAMES[: 1 + choose.rarely(4)]}
     specs = [Input(name=name, shape=shapes[name], dtype=tensors.dtype_code(choose.pick(DTYPES))) for name in shapes]
     classes = choose.pick([None, None, np.array([0, 1]), np.array(WORDS, object)])
     known = choose.pick([np.zeros(3), np.zeros(3, np.int64), np.zeros((3, 2)), None])

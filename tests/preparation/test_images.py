@@ -67,6 +67,11 @@ def test_a_folder_scores_as_its_floats_do(client, folder):
     raw = {"image": {"files": [base64.b64encode(paths[1].read_bytes()).decode()]}}
     assert_close(scores_by_stubs(client, "pets", {"raw": raw, "targets": {"strings": ["cat"]}}), expected[1:2], 1e-5)
 
+    for lone in (pictures[1], np.asarray(pictures[1])):
+        assert_close(model.scores((lone, "cat")), expected[1:2], 1e-5)
+    with pytest.raises(InvalidArgument, match="one picture or three grey ones"):
+        model.scores(np.asarray(pictures[1]).transpose(2, 0, 1))
+
     top = next(model.influence(paths[0], with_rows=True))
     assert top.ids.tolist() == [str(paths[row]) for row in top.rows]
     thumbnail = np.asarray(Image.open(io.BytesIO(top.data["image"][0])))

@@ -204,3 +204,21 @@ def test_a_module_takes_sparse_rows(client):
     network, options = mlp(30, 5, 3), {"loss": "cross_entropy", "damping": 0.1}
     dense = client.register("dense", network, (x.toarray(), y), **options)
     assert_close(client.register("sparse", network, (x, y), **options).scores((x, y)), dense.scores((x.toarray(), y)))
+
+
+def test_dates_odd_names_and_odd_indexes(client):
+    days = pd.to_datetime(np.arange(40) % 3, unit="D").as_unit("ns")
+    frame = pd.DataFrame(
+        {"day": days, "label": np.arange(40.0) % 7}, pd.MultiIndex.from_product([range(20), ["a", "b"]])
+    )
+    steps, y = make_column_transformer((lenient(), ["day"]), remainder="passthrough"), regression()[1]
+    pipeline = make_pipeline(steps, Ridge()).fit(frame, y)
+    model = client.register("dated", pipeline, (frame, y))
+    for queries in (frame.astype({"day": "datetime64[s]"}), frame.to_dict("records")):
+        assert_close([top.value for top in model.influence(queries)], pipeline.predict(frame))
+    assert_close(model.scores(frame.iloc[4].to_dict()), model.scores(frame[4:5]))
+    assert model.rows(ids=frame.index[[3, 1]]).rows.tolist() == [3, 1]
+    numbered = frame[["label"]].set_axis([5], axis=1)
+    assert client.register(
+        "numbered", make_pipeline(pre.StandardScaler(), Ridge()).fit(numbered, y), (numbered, y)
+    ).info.columns == ("x0",)

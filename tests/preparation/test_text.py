@@ -133,6 +133,7 @@ def test_only_a_completion_counts(client):
     model = client.register("completions", module, (prompts, completions), tokenizer=tokenizer(), **GENERATING)
     assert_close(model.scores((prompts, completions)), expected)
     assert_close(model.scores([{"prompt": prompts[0], "completion": completions[0]}]), expected[:1])
+    assert_close(model.scores([(prompts[0], completions[0])]), expected[:1])
     raw = {"text": {"strings": prompts}, "completion": {"strings": completions}}
     assert_close(scores_by_stubs(client, "completions", {"raw": raw}), expected)
     assert model.rows([3])["completion"] == completions[3]
@@ -174,7 +175,8 @@ def test_only_the_assistants_turns_count(client, template):
     client.register("chats", module, datasets.Dataset.from_dict({"messages": chats}), tokenizer=own, **GENERATING)
     model = client.model("chats")  # which has only what the server tells it
     assert_close(model.scores(chats), expected)
-    assert_close(model.scores(chats[:2]), expected[:2])
+    assert_close(model.scores(iter(chats[:2])), expected[:2])
+    assert_close(model.scores(chats[1]), expected[1:2])
     assert model.rows([1])["chat"] == own.apply_chat_template(chats[1], tokenize=False)
     with pytest.raises(InvalidArgument, match=r"query 1 .* no message from the assistant"):
         model.scores([chats[0], chats[0][:1]])
@@ -192,3 +194,18 @@ def test_an_encoder_decoder(client):
         client.register("t5", module, rows, **GENERATING).scores(rows)[:3],
         1e-5,
     )
+
+
+def test_rows_in_the_other_forms_that_people_have(client, reviews):
+    model, labels = reviews[1], moods(QUERIES)
+    expected = model.scores((QUERIES, labels))
+    swapped = datasets.Dataset.from_dict({"text": QUERIES, "label": labels})
+    swapped = swapped.cast_column("label", datasets.ClassLabel(names=["glad", "sad"]))
+    for queries in (list(zip(QUERIES, labels, strict=True)), (QUERIES, numbers(QUERIES)), swapped):
+        assert_close(model.scores(queries), expected)
+    assert_close(model.scores({"text": QUERIES[0], "label": labels[0]}), expected[:1])
+    assert_close(model.scores({"text": QUERIES, "text_pair": ["ok"] * 3}), model.scores([(x, "ok") for x in QUERIES]))
+    renumbered = client.register("swapped", reviews[0], swapped, tokenizer=tokenizer(), **CLASSIFYING)
+    assert renumbered.rows(range(3)).targets.tolist() == numbers(QUERIES).tolist()
+    assert_close(renumbered.scores((QUERIES, labels)), renumbered.scores(swapped))
+    assert len(model.suspects(5).rows) == 5

@@ -199,7 +199,7 @@ def test_a_full_disk_loses_nothing(tmp_path, undisturbed):
 
 def test_sigterm_drains_and_a_stream_resumes_after_a_kill(tmp_path, redis, client):
     queries, options = (
-        classification(400, classes=3, seed=2),
+        classification(800, classes=3, seed=2),
         ("--listen", f"127.0.0.1:{free_port()}", "--redis", redis.url),
     )
     expected = np.array([top.scores for top in register(client).influence(queries, top_k=5000)])

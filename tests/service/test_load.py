@@ -9,12 +9,15 @@ from contextlib import contextmanager
 import grpc
 import numpy as np
 import pytest
+import scipy.sparse
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from sklearn.linear_model import Ridge
 
 import leaveout
 from leaveout.limits import MOST_QUERIES
+from leaveout.registration import prepare
 from leaveout_server.rpc import access
+from leaveout_server.runtime import contents
 from leaveout_server.runtime.compute import compute_thread
 from oracle import assert_close
 from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, classification, mlp, regression
@@ -168,3 +171,12 @@ def test_five_retrainings_under_live_queries(tmp_path, cache):
         assert [info.version for info in client.models()] == versions[-2:]
         wait_until(lambda: {key.split(b":")[3].decode() for key in cache.keys("leaveout:*")} == set(versions[-2:]))
         assert len(list((tmp_path / "blobs").iterdir())) == 3  # the rows, and two sets of weights
+
+
+def test_a_small_upload_cannot_stand_for_endless_rows(client, monkeypatch):
+    monkeypatch.setattr(contents, "host_bytes", lambda: 2**26)
+    hollow = scipy.sparse.csr_array((2**16, 4)), np.zeros(2**16)
+    registration = prepare(Ridge().fit(*regression()), hollow).with_blobs()
+    registration.spec.rows.extend(list(registration.spec.rows) * 20)
+    with pytest.raises(leaveout.ResourceExhausted, match="too many for this server"):
+        client._upload("endless", registration)

@@ -88,3 +88,20 @@ def test_a_store_of_format_1_opens(tmp_path):
         assert model.leave_one_out().ids.tolist() == ["zero", "one", "five"]
         assert client.model("labels").info.classes == ["no", "yes"]
         assert_close(client.model("labels").leave_one_out().loo_loss, np.log([4, 2, 2, 4, 2]), 1e-3)
+
+
+def test_a_store_of_format_1_with_preparations_opens(tmp_path):
+    """As above. Each model is the worked example in another form."""
+    shutil.copytree(Path(__file__).parent / "stores" / "format-1-prepared", tmp_path / "store")
+    queries = {
+        "words": {"kind": ["a"]},
+        "numbers": {"size": [None]},
+        "sparse": np.array([[0, 1.0]]),
+        "images": np.full((1, 5, 5), 255, np.uint8),
+        "text": ["é"],
+    }
+    with leaveout.local(store=tmp_path / "store") as client:
+        for name, query in queries.items():
+            assert_close(client.model(name).scores((query, [0.0])), WORKED_SCORES)
+        assert client.model("text").rows([2])["text"].tolist() == ["é"]
+        assert np.isnan(client.model("numbers").rows([0, 1])["size"]).tolist() == [False, True]

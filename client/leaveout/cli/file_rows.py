@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,9 @@ def _category_reader(table: TablePreparation, column: int) -> Convert:
 
     def read(value: Any) -> str:
         text = "" if value is None else str(value)
+        if find(text) is None:
+            with suppress(ValueError):  # a date is written in several ways
+                text = find(datetime.fromisoformat(text)) or text
         return str(find(text) or ("" if text.strip().casefold() in _EMPTY else text))
 
     return read

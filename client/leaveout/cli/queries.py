@@ -14,16 +14,22 @@ if TYPE_CHECKING:
     from leaveout.model import Model
 
 
+def _label_reader(model: "Model", numbered: bool) -> Any:
+    from leaveout.cli.file_rows import label_reader
+
+    return label_reader(model._form.class_names or model.info.classes, numbered)
+
+
 @contextmanager
 def from_file(model: "Model", path: Path, fields: Fields, noun: str) -> Iterator[Any]:
-    from leaveout.cli.file_rows import FileRows, label_reader
+    from leaveout.cli.file_rows import FileRows
     from leaveout.v1.preparation_pb2 import TableColumn, TablePreparation
 
     info, table = model.info, model._form.preparation.table
     if info.takes is None and info.columns:
         table = TablePreparation(columns=[TableColumn(name=name) for name in info.columns])
     takes = "table" if table.columns else info.takes
-    rows = FileRows(path, fields, takes, label_reader(info.classes, numbered=takes == "text"), table)
+    rows = FileRows(path, fields, takes, _label_reader(model, takes == "text"), table)
     with rows.located(noun):
         yield rows.stream()
 
@@ -46,13 +52,11 @@ class Queries:
             yield self._listed(model) if self.given or self.targets else None
 
     def _listed(self, model: "Model") -> tuple[list[str], list[Any] | None]:
-        from leaveout.cli.file_rows import label_reader
-
         if model.info.takes not in ("text", "image"):
             raise click.UsageError("--query is for models of text or images; give a file of rows as --queries")
         if len(self.targets) not in (0, len(self.given)):
             raise click.UsageError("give a --target for every --query, or for none")
-        read = str if model._form.generative else label_reader(model.info.classes, numbered=True)
+        read = str if model._form.generative else _label_reader(model, True)
         targets = []
         for target in self.targets:
             try:

@@ -153,9 +153,10 @@ def _imputed(imputer: Any, columns: list[_Column]) -> list[_Column]:
 
 def _one_hot(encoder: Any, at: int, column: _Column) -> list[_Column]:
     def keys(values: Any) -> list[Any]:
-        return [None if is_empty(value) else value for value in values]
+        values = values.astype(f"{values.dtype.kind}8[us]") if values.dtype.kind in "Mm" else values
+        return [None if is_empty(value) else value for value in values.tolist()]
 
-    categories = keys(encoder.categories_[at].tolist())
+    categories = keys(encoder.categories_[at])
     rare = getattr(encoder, "infrequent_categories_", [None] * (at + 1))[at]
     common = np.array(
         [value not in merged for merged in [set(() if rare is None else keys(rare))] for value in categories]

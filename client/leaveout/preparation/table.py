@@ -9,12 +9,12 @@ import numpy as np
 
 from leaveout import tensors
 from leaveout.columns import Column, Sparse, objects
-from leaveout.errors import InvalidArgument, listing
+from leaveout.errors import InvalidArgument, ResourceExhausted, listing
 from leaveout.preparation.base import Place, Raw, require
 from leaveout.rows import ONLY_INPUT
 from leaveout.v1 import preparation_pb2 as pb
 
-_DENSE_ELEMENTS = 2**22
+_DENSE_ELEMENTS, _MOST_ELEMENTS = 2**22, 2**28
 _MOST_COLUMNS = 2**22
 
 
@@ -63,10 +63,12 @@ class TablePreparer:
         self._origins = origins
         categories = sum(len(step.one_hot.slots) for step in description.steps)
         self._sparse = categories > 8 * (len(self._outputs) - categories + len(self._columns))
-        self.rows_at_once = max(1, _DENSE_ELEMENTS // len(origins))
+        self.rows_at_once = max(1, _DENSE_ELEMENTS // max(len(origins), len(self._outputs)))
 
     def apply(self, raw: Raw, place: Place) -> tuple[dict[str, Column], None]:
         count = require(raw, [column.name for column in self._columns])
+        if count * len(self._outputs) > _MOST_ELEMENTS * (32 if self._sparse else 1):
+            raise ResourceExhausted(f"{count} rows of {len(self._outputs)} features are too many at once; send fewer")
         given = [_checked(raw[column.name], column, place) for column in self._columns]
         parts: list[Any] = []
         for start in range(0, count, self.rows_at_once):

@@ -84,7 +84,8 @@ class TextPreparer:
             if place.noun == "query" and (idle := [(own[1:] == IGNORED).all() for own in labels]) and any(idle):
                 raise place.error(idle.index(True), "has no answer to score: it is empty, or max_length cut it off")
         elif self._loss == "seq2seq_lm":
-            require(raw, [TEXT, COMPLETION])
+            if names != [TEXT, COMPLETION]:
+                raise InvalidArgument("an encoder-decoder takes (prompts, completions)")
             encodings = self._encode(_strings(raw, TEXT, [1]).tolist(), place)
             labels = [np.array(own.ids) for own in self._encode(_strings(raw, COMPLETION, [1]).tolist(), place)]
         elif names == [TEXT]:

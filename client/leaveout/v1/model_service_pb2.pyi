@@ -155,6 +155,7 @@ class ModelSpec(google.protobuf.message.Message):
     CLASSES_FIELD_NUMBER: builtins.int
     TARGET_COLUMNS_FIELD_NUMBER: builtins.int
     PREPARATION_FIELD_NUMBER: builtins.int
+    CLASS_NAMES_FIELD_NUMBER: builtins.int
     row_weights: builtins.str
     """A blob holding a serialised Tensor with one weight for each row. Empty means all 1."""
     ids: builtins.str
@@ -214,6 +215,10 @@ class ModelSpec(google.protobuf.message.Message):
     def preparation(self) -> leaveout.v1.preparation_pb2.Preparation:
         """How raw rows become the inputs, if they can."""
 
+    @property
+    def class_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A module's name for each class, if it has any. A query's label may then be a name or a class number."""
+
     def __init__(
         self,
         *,
@@ -232,9 +237,10 @@ class ModelSpec(google.protobuf.message.Message):
         classes: leaveout.v1.data_pb2.Tensor | None = ...,
         target_columns: collections.abc.Iterable[builtins.str] | None = ...,
         preparation: leaveout.v1.preparation_pb2.Preparation | None = ...,
+        class_names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "damping", b"damping", "graph", b"graph", "loss", b"loss", "penalty", b"penalty", "preparation", b"preparation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "row_weights", b"row_weights", "rows", b"rows", "target_columns", b"target_columns", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "class_names", b"class_names", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "row_weights", b"row_weights", "rows", b"rows", "target_columns", b"target_columns", "weights", b"weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_damping", b"_damping"]) -> typing.Literal["damping"] | None: ...
 
 global___ModelSpec = ModelSpec
@@ -402,6 +408,7 @@ class ModelInfo(google.protobuf.message.Message):
     RECALL_FIELD_NUMBER: builtins.int
     TARGET_COLUMNS_FIELD_NUMBER: builtins.int
     PREPARATION_FIELD_NUMBER: builtins.int
+    CLASS_NAMES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it was registered under."""
     version: builtins.str
@@ -462,6 +469,10 @@ class ModelInfo(google.protobuf.message.Message):
     def preparation(self) -> leaveout.v1.preparation_pb2.Preparation:
         """What Examples.raw may hold. It is set from the start."""
 
+    @property
+    def class_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """If set, a query's label may be one of these or its number, whichever `classes` has."""
+
     def __init__(
         self,
         *,
@@ -487,9 +498,10 @@ class ModelInfo(google.protobuf.message.Message):
         recall: builtins.float | None = ...,
         target_columns: collections.abc.Iterable[builtins.str] | None = ...,
         preparation: leaveout.v1.preparation_pb2.Preparation | None = ...,
+        class_names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "distance", b"distance", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall", "regime", b"regime", "rows", b"rows", "state", b"state", "target_columns", b"target_columns", "temperature", b"temperature", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "class_names", b"class_names", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall", "regime", b"regime", "rows", b"rows", "state", b"state", "target_columns", b"target_columns", "temperature", b"temperature", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_distance", b"_distance"]) -> typing.Literal["distance"] | None: ...
     @typing.overload

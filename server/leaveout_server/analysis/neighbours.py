@@ -68,7 +68,8 @@ def _probe(features: Tensor, voters: Tensor, ballots: Tensor) -> Tensor:
     """Ridge regression on the voters, each predicted as if it were left out, at the penalty that predicts best."""
     prior, centred = ballots.mean(0), features - features[voters].mean(0)
     seen = centred[voters]
-    values, vectors = torch.linalg.eigh(seen.mT @ seen)
+    # In float32 this can fail to converge when many columns are all zero.
+    values, vectors = (part.to(seen) for part in torch.linalg.eigh((seen.mT @ seen).double()))
     seen, values = seen @ vectors, values.clamp_min(0)
     pulls, squares = seen.mT @ (ballots - prior), seen.square()
 

@@ -131,7 +131,7 @@ class _AboutOutputs(Question):
 
     def values_under(self, network: Network) -> Iterator[Tensor]:
         def work(batch: Batch) -> Tensor:
-            checked = self._checked(batch, self._engine.given.outputs(batch)) if batch.targets is None else batch
+            checked = self._checked(batch, self._engine.given.outputs(batch))
             return self._measure.values(network.outputs(batch), checked)
 
         return self._queries.map(work, network.pass_bytes(self._queries.first))

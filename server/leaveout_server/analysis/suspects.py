@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leaveout.errors import FailedPrecondition
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.leave_one_out import leave_one_out
@@ -32,6 +33,7 @@ def find_suspects(engine: Engine, count: int) -> Suspects:
         found = _doubts(engine) if engine.classes else _outliers(engine)
         known |= {f"suspects/{name}": values.cpu() for name, values in found.items()}
     rows = known["suspects/scores"].argsort(descending=True, stable=True)[:count]
+    rows = rows[known["suspects/scores"][rows] > -torch.inf]  # a row without a label cannot have a wrong one
     scores, targets, suggested = (known.get(f"suspects/{name}") for name in ("scores", "targets", "suggested"))
     assert scores is not None
     labels = (None if values is None else to_host(values[rows]) for values in (targets, suggested))
@@ -94,9 +96,11 @@ def _doubts(engine: Engine) -> dict[str, Tensor]:
     if outputs is not None:
         left_out = _log_chances(outputs.to(own))
         own = torch.where(left_out.isfinite().all(1, keepdim=True), left_out, own)
+    if not (labels >= 0).any():
+        raise FailedPrecondition("no training row has a label, so none can be wrong")
     labelled, given = labels >= 0, labels.clamp(0, classes - 1)[:, None]
     guesses = torch.stack([own.exp().float(), *held_out_guesses(objective, given[:, 0], labelled, classes)])
     # Their geometric mean. The floor keeps any one of them from ruling a class out alone.
     chances = (guesses.double() + _FLOOR * min(1, 10 / classes)).log().mean(0).softmax(1)
-    doubts = (1 - chances.gather(1, given)[:, 0]) * labelled
+    doubts = torch.where(labelled, 1 - chances.gather(1, given)[:, 0], -torch.inf)
     return {"scores": doubts, "targets": given[:, 0], "suggested": chances.scatter(1, given, -1).argmax(1)}

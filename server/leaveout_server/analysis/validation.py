@@ -15,6 +15,7 @@ from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.question import MeasureChoice, ParameterElement, Question, ask
 from leaveout_server.analysis.removal import Method
 from leaveout_server.analysis.training import Training
+from leaveout_server.graph.losses import IGNORED
 from leaveout_server.graph.rows import Chosen, Rows
 
 _GROUPS, _QUERIES = 16, 32
@@ -54,7 +55,13 @@ def _question(engine: Engine, choice: MeasureChoice, queries: Rows | None) -> tu
     order = rows.sample(len(rows), in_order=False)
     if queries is None and not isinstance(choice, ParameterElement):
         count = max(1, min(_QUERIES, len(rows) // 4))
-        queries, order = rows.over(Chosen(rows.source, order[:count])), order[count:]
+        watched = order[: 4 * count]
+        targets = rows.source.take(watched).targets
+        if engine.classes and targets is not None:
+            watched = watched[(targets.reshape(len(watched), -1)[:, 0] != IGNORED).cpu()]
+        if not len(watched):
+            raise FailedPrecondition("too few training rows have a label to be watched; pass queries")
+        queries, order = rows.over(Chosen(rows.source, watched[:count])), order[~torch.isin(order, watched[:count])]
     # A loss hardly moves for the many queries that a model is sure of, and these move alike for all.
     if choice is None and engine.classes:
         choice = "margin"

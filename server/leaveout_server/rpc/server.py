@@ -117,7 +117,7 @@ class Server:
         self.metrics_address: str | None = None
         with ExitStack() as stack:
             self.metrics.ranks.set(world.size if world else 1)
-            if leader := world and Leader(world):
+            if leader := Leader(world) if world else None:
                 stack.callback(leader.close)
             catalog = self._open_catalog(config, leader, stack)
             if config.metrics:

@@ -35,10 +35,10 @@ class Assembly(NamedTuple):
 
 
 def assemble(
-    spec: pb.ModelSpec, stored: Mapping[str, Tensor], rows: Rows, dtype: torch.dtype, device: torch.device
+    spec: pb.ModelSpec, stored: Mapping[str, Tensor], rows: Rows, dtype: torch.dtype, device: torch.device, budget: int
 ) -> Assembly:
     def program(graph: Graph, inputs: int = 2) -> Program:
-        return Program(graph, inputs, stored.keys(), dtype, device)
+        return Program(graph, inputs, stored.keys(), dtype, device, budget)
 
     model = program(spec.graph, len(spec.inputs))
     halves = {name: x.shape for name, x in stored.items() if x.itemsize == 2 and name not in spec.parameters}

@@ -49,7 +49,7 @@ def assembled(contents: Contents, shelf: Shelf, device: Device, dtype: torch.dty
     padding = contents.signature.padding(per_token_targets=contents.loss == "causal_lm")
     source = BlockRows(contents.blocks, contents.row_weights, "training row", dtype, device.torch, padding)
     rows = Rows(source, compute_thread(), device.working_bytes(), shelf=shelf)
-    assembly = assemble(contents.spec, contents.finite_weights(), rows, dtype, device.torch)
+    assembly = assemble(contents.spec, contents.finite_weights(), rows, dtype, device.torch, device.budget)
     rows.working_bytes = device.working_bytes(assembly.objective.network.bytes)
     return assembly
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from leaveout import blobs, tensors
 from leaveout.columns import Column
-from leaveout.errors import InvalidArgument, first_line, listing
+from leaveout.errors import InvalidArgument, ResourceExhausted, first_line, listing
 from leaveout.preparation.base import Preparer
 from leaveout.preparation.images import ImagePreparer
 from leaveout.preparation.table import TablePreparer
@@ -25,9 +25,12 @@ from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import Examples, Tensor
 from leaveout.v1.preparation_pb2 import TableColumn, TablePreparation
 from leaveout_server.graph.program import Program
+from leaveout_server.runtime.device import host_bytes
 from leaveout_server.runtime.examples import Signature
 from leaveout_server.storage.blocks import Block
 from leaveout_server.storage.store import Key
+
+_BYTES_FOR_A_ROW = 64  # on the host: its number, weight and length, and its scores in one query
 
 
 @contextmanager
@@ -70,11 +73,13 @@ class Contents:
     def __init__(self, spec: pb.ModelSpec, blob: Callable[[str], Path]) -> None:
         self.spec, self._blob = spec, blob
         classes = tensors.decode(spec.classes, "the classes") if spec.HasField("classes") else None
-        self.signature = Signature(spec.inputs, classes)
+        self.signature = Signature(spec.inputs, classes, spec.class_names)
         self.blocks = [self._block(digest) for digest in spec.rows]
         self.count = sum(map(len, self.blocks))
         if not self.count:
             raise InvalidArgument("at least one training row is needed")
+        if self.count * _BYTES_FOR_A_ROW > host_bytes():
+            raise ResourceExhausted(f"{self.count:,} rows are too many for this server's memory even to number")
         self.row_weights = self._column(spec.row_weights, "weights")
         self.ids = self._column(spec.ids, "ids")
         self.shapes: dict[str, list[int]] = {}
@@ -178,6 +183,7 @@ class Contents:
             inputs=spec.inputs,
             target_columns=spec.target_columns,
             classes=spec.classes if spec.HasField("classes") else None,
+            class_names=spec.class_names,
             loss=self.loss,
             preparation=spec.preparation if spec.HasField("preparation") else None,
             measures=sorted(spec.measures),

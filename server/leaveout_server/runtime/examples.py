@@ -21,8 +21,8 @@ _TOO_MANY = f"a request may hold {MOST_QUERIES:,} queries at most; send them in 
 class Signature:
     """What a model takes."""
 
-    def __init__(self, inputs: Sequence[Input], classes: np.ndarray | None) -> None:
-        self.inputs, self.classes = list(inputs), classes
+    def __init__(self, inputs: Sequence[Input], classes: np.ndarray | None, class_names: Sequence[str] = ()) -> None:
+        self.inputs, self.classes, self._class_names = list(inputs), classes, class_names
         self.names = [spec.name for spec in inputs]
         if not inputs or len(set(self.names)) < len(inputs):
             raise InvalidArgument("a model needs at least one input, and each needs its own name")
@@ -129,13 +129,15 @@ class Signature:
                 raise InvalidArgument(f"the input {name!r} takes integers, so it cannot be sparse")
             if isinstance(given, np.ndarray):
                 array, flat = _as_numbers(given, dtype, f"the input {name!r}"), not examples.inputs[name].shape
-                if flat and -1 not in shape and array.size % max(1, math.prod(shape)) == 0 < array.size:
+                if flat and min(shape, default=1) > 0 and array.size % math.prod(shape) == 0 < array.size:
                     array = array.reshape(-1, *shape)
                 inputs[name] = array[None] if flat and shape == (-1,) else array
         return dict(inputs)
 
     def _like_training(self, targets: np.ndarray, known: Column | None, place: Place) -> np.ndarray:
-        if self.classes is not None:
+        if self._class_names and targets.dtype.kind == "O":
+            targets = tensors.class_numbers(targets, self._class_names, place.noun, place.first)
+        elif self.classes is not None and not self._class_names:
             targets = tensors.class_numbers(targets, self.classes.tolist(), place.noun, place.first)
         if targets.dtype.kind == "O":
             raise InvalidArgument("the targets are text, but the model was trained on numbers")
