@@ -34,5 +34,5 @@ def local(store: str | os.PathLike[str] | None = None, redis: str | None = None,
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         kept_in = folder / "store" if store is None else Path(store).expanduser().absolute()
         server = Server(Config(f"unix:{folder / 'server.sock'}", kept_in, redis=redis, device=device))
-        stack.callback(server.close)
+        stack.callback(server.close, 1)  # without a moment's grace, gRPC logs the connection's end as an error
         return _LocalClient(server.address, stack.pop_all())
