@@ -47,9 +47,9 @@ def main() -> None:
 
         loo, before = model.leave_one_out(), losses(pipeline[-1])
         change = loo.loo_loss - loo.loss
-        rows = np.r_[np.arange(100), np.argsort(change)[-25:]]
+        rows = np.union1d(np.arange(100), np.argsort(change)[-25:])
         error = np.abs(change[rows] / [losses(without([row]))[row] - before[row] for row in rows] - 1).max()
-        report("Leave-one-out: the worst of 125 rows against refits", f"{error:.2%}", "1%", error <= 0.01)
+        report(f"Leave-one-out: the worst of {len(rows)} rows against refits", f"{error:.2%}", "1%", error <= 0.01)
         real = (losses(without(rows)) - before)[ROWS:]
         error = np.abs(model.without(rows, (frame[ROWS:], labels[ROWS:])).change - real).max() / np.abs(real).max()
         report("Those rows as a group", f"{error:.0e}", "0.1%", error <= 1e-3)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -27,7 +28,7 @@ Penalty = float | Mapping[str, float] | None
 
 @dataclass(frozen=True)
 class Blob:
-    """Its bytes are made again when they are sent, so that only one blob is in memory at a time."""
+    """Its bytes are made again when they are sent, so that few blobs are in memory at a time."""
 
     size: int
     read: Callable[[], bytes]
@@ -69,7 +70,8 @@ class Registration:
         """Reads every weight and row once, to name the blobs."""
         exported, spec = self._exported, self.spec
         spec.weights.extend(map(self.add, _weight_blobs(exported)))
-        spec.rows.extend(map(self.add, _row_blobs(exported.rows)))
+        with ThreadPoolExecutor(2) as pool:  # one reads while the other hashes
+            spec.rows.extend(pool.map(self.add, _row_blobs(exported.rows)))
         if exported.row_weights is not None:
             spec.row_weights = self.add(tensors.encode(exported.row_weights).SerializeToString)
         if self._ids is not None:

@@ -19,10 +19,15 @@ _BUDGET = 2e12  # forward multiplications, over all runs
 _RATE = 0.02  # of the weights' root mean square
 _WARM_UP = 0.1
 _JUDGING_ROWS = 1024
+_SMALL_GAIN, _LARGE_GAIN = 0.05, 0.5
 
 
 class Training:
-    """Makes the control run, which keeps every row. `gain` is the share of the training loss that it takes off."""
+    """Makes the control run, which keeps every row. `gain` is the share of the training loss that it takes off.
+
+    The weights were not fitted to these rows if that is large; or if it is more than small, and they suit the rows'
+    targets no better than other rows' outputs do.
+    """
 
     def __init__(self, objective: Objective, steps: int | None, groups: int) -> None:
         self._objective = objective = replace(
@@ -34,31 +39,30 @@ class Training:
         self._steps = steps or max(_FEWEST_STEPS, min(_MOST_STEPS, int(affordable / self._batch)))
         self._rate = _RATE * (float(theta.square().mean().sqrt()) or 1)
 
-        judging = rows.sample(min(_JUDGING_ROWS, self._steps * self._batch))
-
-        # A rate that leaves the model worse than it was is too high for it.
-        before, mismatched = self._losses(theta, judging)
+        judging = rows.sample(min(_JUDGING_ROWS, self._steps * self._batch), in_order=False)
+        own, swapped = self._losses(theta, judging)
+        before = float(own.mean())
         for _ in range(4):
             (self.control,) = self._run(None)
-            after = self._losses(self.control, judging)[0]
+            after = float(self._losses(self.control, judging)[0].mean())
             if after <= before + 0.1 * abs(before):
                 break
-            self._rate /= 4
+            self._rate /= 4  # it left the model worse than it was
         # Halving a loss that was next to nothing already is no sign of trouble.
-        self.gain = (before - after) / (max(abs(before), abs(mismatched) / 5) or 1)
+        self.gain = (before - after) / (max(abs(before), abs(float(swapped.mean())) / 5) or 1)
+        edge = swapped - own
+        by_chance = bool(edge.mean() < 2 * edge.std(correction=0) / len(edge) ** 0.5)
+        self.unfitted = self.gain > (_SMALL_GAIN if by_chance else _LARGE_GAIN)
 
-    def _losses(self, theta: Tensor, numbers: Tensor) -> list[float]:
-        """The mean loss of those rows; and the same with each row's outputs given to another."""
+    def _losses(self, theta: Tensor, numbers: Tensor) -> list[Tensor]:
+        """Each row's weighted loss; and the same with another row's outputs."""
         objective = self._objective.at(theta)
 
         def work(batch: Batch) -> list[Tensor]:
-            outputs = objective.network.outputs(batch)
-            return [
-                objective.loss.values(x, batch) @ batch.weights for x in (outputs, outputs.roll(len(batch) // 2, 0))
-            ]
+            outputs, weights = objective.network.outputs(batch), batch.weights * len(objective.rows)
+            return [objective.loss.values(x, batch) * weights for x in (outputs, outputs.roll(1, 0))]
 
-        sums = objective.rows.sum(work, objective.pass_bytes(), numbers)
-        return [float(total) * len(objective.rows) / len(numbers) for total in sums]
+        return objective.rows.collect(work, objective.pass_bytes(), numbers)
 
     def _batches(self) -> Iterator[Tensor]:
         count, generator = len(self._objective.rows), torch.Generator().manual_seed(0)

@@ -22,8 +22,6 @@ _GROUPS, _QUERIES = 16, 32
 _MOST_GROUPS, _MOST_QUERIES = 1000, 10_000
 # The least correlation, and the largest factor by which the slope may be off, for each mark.
 _MARKS = {"good": (0.8, 2.0), "fair": (0.4, 4.0)}
-# A control run that takes this share off the training loss shows that the weights were not fitted to these rows.
-_UNFITTED = 0.5
 
 
 @dataclass(frozen=True)
@@ -126,7 +124,7 @@ def validate(engine: Engine, choice: MeasureChoice, queries: Rows | None, plan: 
 
 
 def _marked(correlation: float, slope: float, training: Training | None) -> tuple[str, str]:
-    if training and training.gain > _UNFITTED:
+    if training and training.unfitted:
         return "poor", (
             f"a little more training takes {training.gain:.0%} off the training loss, so the weights were not fitted "
             "to these rows with this loss; check the rows, their labels and the loss"

@@ -17,6 +17,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,8 @@ def _locked(path: Path, flags: int = fcntl.LOCK_EX) -> Iterator[None]:
 class Upload:
     """Blobs on their way in. Nothing is visible until the store commits them."""
 
-    def __init__(self, folder: Path, stored: Path, spec: ModelSpec) -> None:
+    def __init__(self, folder: Path, stored: Path, spec: ModelSpec, flusher: Executor) -> None:
+        self._flusher, self._flushes = flusher, list[Future[None]]()
         self.folder, self.spec, self._stored = folder, spec, stored
         self._wanted = {_check_digest(digest) for digest in blobs_of(spec)}
         self.received: dict[str, hashlib._Hash] = {}
@@ -88,11 +90,16 @@ class Upload:
     def write(self, digest: str, data: bytes) -> None:
         if digest not in self._wanted:
             raise InvalidArgument(f"the header does not name the blob {digest[:80]!r}")
+        if digest not in self.received and self.received:
+            # The disk takes the last blob while the next arrives. The commit makes sure of each again.
+            self._flushes.append(self._flusher.submit(_sync, self.folder / next(reversed(self.received))))
         self.received.setdefault(digest, hashlib.sha256()).update(data)
         with (self.folder / digest).open("ab") as file:
             file.write(data)
 
     def finish(self) -> None:
+        for flush in self._flushes:
+            flush.result()  # a failed write is reported only once
         for digest, hasher in self.received.items():
             if hasher.hexdigest() != digest:
                 raise DataLoss(f"the blob {digest} arrived incomplete or damaged; register again")
@@ -143,7 +150,8 @@ class Store:
             owner = (folder / "lock").open("a")
             fcntl.flock(owner, fcntl.LOCK_EX)
         try:
-            yield Upload(folder, self._blobs, spec)
+            with ThreadPoolExecutor(1) as flusher:
+                yield Upload(folder, self._blobs, spec, flusher)
         finally:
             owner.close()
             shutil.rmtree(folder, ignore_errors=True)
