@@ -51,7 +51,12 @@ def main() -> None:
                 seconds, peak = process.submit(upload, client.address, path, count).result()
             rate = count * ROW_BYTES / 1e6 / seconds
             figure = f"{seconds:.1f} s: {rate:.0f} MB/s, in a client of {peak / 1e6:.0f} MB"
-            report(f"{count * ROW_BYTES / 1e6:.0f} MB, until stored durably", figure, "100 MB/s", rate >= 100 if count == most else None)
+            report(
+                f"{count * ROW_BYTES / 1e6:.0f} MB, until stored durably",
+                figure,
+                "100 MB/s",
+                rate >= 100 if count == most else None,
+            )
             peaks.append(peak)
     report("The client's growth at 10× the rows", f"{(peaks[1] - peaks[0]) / 1e6:.0f} MB")
 

@@ -68,7 +68,11 @@ def test_for_a_network_it_agrees_with_independent_training(client, network):
 
 @pytest.mark.parametrize(
     ("labels", "options", "message"),
-    [(1 - Y, {}, "not fitted to these rows"), (np.roll(Y, 1), {}, "not fitted to these rows"), (Y, {"damping": 30.0}, "times too small")],
+    [
+        (1 - Y, {}, "not fitted to these rows"),
+        (np.roll(Y, 1), {}, "not fitted to these rows"),
+        (Y, {"damping": 30.0}, "times too small"),
+    ],
     ids=["labels swapped", "labels out of step", "far too much damping"],
 )
 def test_a_wrong_set_up_gets_a_poor_mark(client, network, labels, options, message):
