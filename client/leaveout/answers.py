@@ -1,6 +1,5 @@
 """Turns the server's replies into results."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ _METHOD_NAMES = np.array([enum_name(pb.Method, value) for value in pb.Method.val
 
 
 def joined(parts: Iterable[Sequence[Any]], dtype: type) -> np.ndarray:
-    return np.fromiter(itertools.chain.from_iterable(parts), dtype)
+    return np.concatenate([np.array(part, dtype) for part in parts])
 
 
 def joined_tensors(messages: Sequence[Any], field: str) -> np.ndarray | None:

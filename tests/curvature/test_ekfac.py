@@ -84,7 +84,7 @@ def test_sampling_many_outputs_agrees_with_the_exact_fisher(client, monkeypatch,
     options = {"loss": loss, "curvature": "ekfac", "damping": 1e-3}
     sampled = client.register("sampled", network, train, **options)
     assert "seeded sample" in sampled.info.notes[0]
-    monkeypatch.setattr(ekfac, "_MOST_EXACT_OUTPUTS", 1000)
+    monkeypatch.setattr(ekfac, "MOST_EXACT_OUTPUTS", 1000)
     exact = client.register("unsampled", network, train, **options)
     assert "is exact" in exact.info.notes[0]
     found, expected = sampled.scores(QUERIES), exact.scores(QUERIES)

@@ -10,6 +10,7 @@ from leaveout_server.analysis.removal import NO_MINIMUM, NO_SOLUTION, REFIT_TOLE
 from leaveout_server.analysis.row_effects import RowEffects, refit_each, row_effects
 from leaveout_server.curvature.ekfac import KroneckerInverse
 from leaveout_server.curvature.objective import by_row
+from leaveout_server.graph.network import unit_cotangents
 from leaveout_server.graph.rows import Batch
 
 _FEW_OUTPUTS = 32
@@ -27,8 +28,7 @@ def _effects(engine: Engine, inverse: KroneckerInverse, batch: Batch, method: Me
 
     # The first-order step's effect on the row's own outputs.
     if count <= _FEW_OUTPUTS:
-        axes = torch.eye(count, dtype=outputs.dtype, device=outputs.device).reshape(count, *outputs.shape[1:])
-        gradients = trace.gradients(torch.cat([weighted, axes.expand(len(batch), *axes.shape)], 1))
+        gradients = trace.gradients(torch.cat([weighted, unit_cotangents(outputs)], 1))
         moves = inverse.products_with_first(inverse.rotate(gradients))[:, 1:].reshape(outputs.shape)
     else:
         gradients = trace.gradients(weighted)

@@ -1,5 +1,6 @@
 """A small set of training rows whose removal takes a measure across a threshold."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from leaveout.errors import InvalidArgument
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.analysis.groups import Group
+from leaveout_server.analysis.groups import Group, best_method
 from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.question import Question
 from leaveout_server.analysis.removal import Method
@@ -19,6 +20,8 @@ from leaveout_server.index.live import scores_along
 
 # Scores understate a group's effect, so a round takes only rows for this share of the way that is left.
 _STRIDE = 1 / 3
+_UNCORRECTED_STRIDE = 1.2
+_MOST_GUESSES = 6
 _FIRST_SHORTLIST = 32
 
 
@@ -53,6 +56,8 @@ class _Search:
         self._sign = 1 if float(self.posed.values) < threshold else -1
         self._base = float(self.posed.under(self._objective.network))
         self._tried = 0
+        # The other estimates leave the curvature as it is, so the rows already chosen hardly change the others' order.
+        self.corrects = best_method(engine.fit) in (Method.NEWTON, Method.REFIT)
 
     def attempt(self, rows: Tensor) -> _Attempt:
         self._tried += 1
@@ -82,26 +87,43 @@ class _Search:
         gains, order = gains.masked_fill(torch.isin(pool, reached.rows), 0).sort(descending=True, stable=True)
         return pool[order][gains > 0], gains[gains > 0]
 
-    def shortest_start(self, crossed: _Attempt, too_few: int) -> _Attempt:
-        """Bisects between a start of the rows that is known to be too short, and all of them."""
-        while len(crossed.rows) - too_few > 1:
-            middle = self.attempt(crossed.rows[: (len(crossed.rows) + too_few) // 2])
-            crossed, too_few = (middle, too_few) if middle.crossed else (crossed, len(middle.rows))
+    def shortest_start(self, short: _Attempt, crossed: _Attempt, gains: Tensor) -> _Attempt:
+        """`short` is a start of the rows of `crossed`, and `gains` are the scores of the rows that follow it.
+
+        They say where between the two the threshold lies. If they keep misleading, it bisects.
+        """
+        first, reach = len(short.rows), np.concatenate([[0], gains.double().cumsum(0).numpy()])
+        for tries in itertools.count():
+            low, high = len(short.rows) - first, len(crossed.rows) - first
+            if high - low <= 1:
+                break
+            count = (low + high) // 2
+            if tries < _MOST_GUESSES and not short.undefined:
+                share = short.left / (short.left - crossed.left)
+                count = int(
+                    np.clip(reach.searchsorted(reach[low] + share * (reach[high] - reach[low])), low + 1, high - 1)
+                )
+            middle = self.attempt(crossed.rows[: first + count])
+            short, crossed = (short, middle) if middle.crossed else (middle, crossed)
         return crossed
 
     def greedy(self, reached: _Attempt, rows: Tensor, gains: Tensor) -> tuple[_Attempt, str]:
         """The set, or else the closest attempt and why it went no further."""
         pool, closest = self._objective.rows.numbers() if self._engine.fit.inverse.exact else rows, reached
+        stride = _STRIDE if self.corrects else _UNCORRECTED_STRIDE
         while len(rows) and len(reached.rows) < self._most:
-            count = max(int((gains.cumsum(0) <= _STRIDE * reached.left).sum()), 1 + len(reached.rows) // 16)
+            count = max(int((gains.cumsum(0) <= stride * reached.left).sum()), 1 + len(reached.rows) // 16)
             further = self.attempt(torch.cat([reached.rows, rows[: min(count, self._most - len(reached.rows))]]))
             if further.crossed:
-                return self.shortest_start(further, len(reached.rows)), ""
+                return self.shortest_start(reached, further, gains), ""
             if further.undefined:
                 return closest, further.undefined
+            if self.corrects:
+                rows, gains = self._rescored(further, pool)
+            else:
+                borne_out = (reached.left - further.left) / float(gains[:count].sum())
+                rows, gains = rows[count:], gains[count:] * min(1.0, max(0.1, borne_out))
             reached, closest = further, further if further.left < closest.left else closest
-            additive = reached.group.method is Method.FIRST_ORDER
-            rows, gains = (rows[count:], gains[count:]) if additive else self._rescored(reached, pool)
         if len(reached.rows) < self._most:
             return closest, "no other row's removal moves the measure that way"
         return closest, f"no set of up to {self._most} rows was found that does it"
@@ -121,9 +143,8 @@ def smallest_flip(engine: Engine, question: Question, threshold: float, most: in
         ranked, gains = search.first_order(start.left)
         best, reason = search.greedy(start, ranked, gains)
         # Correcting for the rows already chosen nearly always helps, but the plain ranking must never do better.
-        rival = search.attempt(ranked[: most if reason else len(best.rows) - 1])
-        if rival.crossed:
-            best, reason = search.shortest_start(rival, 0), ""
+        if search.corrects and (rival := search.attempt(ranked[: most if reason else len(best.rows) - 1])).crossed:
+            best, reason = search.shortest_start(start, rival, gains), ""
     targets, before = search.posed.targets, float(search.posed.values)
     after = before if best.undefined else best.value
     return Flip(

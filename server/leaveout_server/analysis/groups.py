@@ -38,7 +38,7 @@ class GroupEffects:
     undefined: dict[int, str]
 
 
-def _best_method(fit: Fit) -> Method:
+def best_method(fit: Fit) -> Method:
     """Away from an optimum these matched real retraining best; docs/benchmarks.md has the figures."""
     if fit.at_optimum:
         return Method.REFIT
@@ -57,7 +57,7 @@ class Group:
         if len(numbers) == len(objective.rows):
             raise InvalidArgument("leaving out every training row leaves nothing to fit; keep at least one")
         if method is Method.AUTO:
-            method = _best_method(fit)
+            method = best_method(fit)
         self.method, self._failure = method, ""
         self._without: Downdate | None = None
         self.step = torch.zeros_like(objective.theta)
@@ -75,7 +75,9 @@ class Group:
         downdate = self._without = self._downdate(numbers) if fit.inverse.exact else None
         if downdate:
             self._lost = downdate.directions[downdate.lost]
-        if method is Method.REFIT:
+        # For least squares the Newton step is the refit, unless rounding spoils it.
+        least_squares = fit.at_optimum and objective.network.is_linear and objective.loss.quadratic
+        if method is Method.REFIT and not (least_squares and downdate and downdate.precision <= REFIT_TOLERANCE):
             precondition = downdate.precondition if downdate else lambda vectors, _: fit.inverse.solve(vectors)
             (self.step,), reached = refit(engine, removed, loss, gradient, precondition, REFIT_TOLERANCE)
             self._failure = "" if reached else NO_MINIMUM

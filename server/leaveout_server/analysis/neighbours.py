@@ -1,13 +1,17 @@
 """Guesses each row's class from the other rows alone, by how the model sees them."""
 
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.graph.rows import Batch, Pacer, seeded_signs
+from leaveout_server.index.largest import largest
 
-_LAYERS = 4
+_LAYERS, _ROWS_AT_ONCE = 4, 256
 _FEWEST_VOTERS, _MOST_VOTERS, _MOST_NEIGHBOURS = 10, 16384, 200
 _FEWEST_FEATURES, _MOST_FEATURES, _FEATURE_ELEMENTS = 64, 2048, 2**26
 
@@ -52,16 +56,25 @@ def _features(objective: Objective) -> Tensor | None:
     return F.normalize(torch.cat([F.normalize(x - x.mean(0)) for x in parts], 1))
 
 
-def _votes(features: Tensor, voters: Tensor, ballots: Tensor, places: Tensor, pacer: Pacer) -> Tensor:
-    """The nearest voters' ballots for the rows at `places`. Nearer ones count for more, and no row votes for itself."""
-    count = max(1, min(_MOST_NEIGHBOURS, len(voters) // (2 * ballots.shape[1])))
-    known, weights = features[voters], 1 / (5 + torch.arange(count, device=features.device, dtype=features.dtype))
-    tallies = []
-    for some in places.split(1024):
+def _nearest(features: Tensor, voters: Tensor, places: Tensor, count: int, pacer: Pacer) -> Iterator[Tensor]:
+    """In parts, the positions among `voters` of those nearest to the rows at `places`. No row votes for itself."""
+    known, seats = features[voters], torch.full_like(features[:, 0], -1, dtype=torch.int64)
+    seats[voters] = torch.arange(len(voters), device=voters.device)
+    for some in places.split(_ROWS_AT_ONCE) if len(places) else ():
         pacer.pause("asking neighbours", int(some[0]), len(features))
-        nearest = (features[some] @ known.mT).masked_fill_(some[:, None] == voters, -2).topk(count).indices
-        tallies.append(F.embedding_bag(nearest, ballots, mode="sum", per_sample_weights=weights.expand_as(nearest)))
-    return F.normalize(torch.cat(tallies), 1)
+        likeness, own = features[some] @ known.mT, (seats[some] >= 0).nonzero()[:, 0]
+        likeness[own, seats[some[own]]] = -2
+        yield largest(likeness, count)
+
+
+def _votes(nearest: Iterable[Tensor], ballots: Tensor) -> Tensor:
+    """Nearer voters count for more."""
+
+    def tally(some: Tensor) -> Tensor:
+        weights = 1 / (5 + torch.arange(some.shape[1], device=ballots.device, dtype=ballots.dtype))
+        return F.embedding_bag(some, ballots, mode="sum", per_sample_weights=weights.expand_as(some))
+
+    return F.normalize(torch.cat([*map(tally, nearest)]), 1)
 
 
 def _probe(features: Tensor, voters: Tensor, ballots: Tensor) -> Tensor:
@@ -92,8 +105,11 @@ def held_out_guesses(objective: Objective, labels: Tensor, labelled: Tensor, cla
     if features is None or len(voters) < _FEWEST_VOTERS:
         return []
     ballots = F.one_hot(labels[voters], classes).to(features)
+    count = max(1, min(_MOST_NEIGHBOURS, len(voters) // (2 * classes)))
+    among_voters = list(_nearest(features, voters, voters, count, rows.pacer))
     # A voter whose own label its neighbours dispute counts for less.
-    support = _votes(features, voters, ballots, voters, rows.pacer)
+    support = _votes(among_voters, ballots)
     trust = (3 * (support * ballots).sum(1) / support.amax(1)).clamp(0.03, 1).square()
-    everyone = torch.arange(len(features), device=features.device)
-    return [_votes(features, voters, ballots * trust[:, None], everyone, rows.pacer), _probe(features, voters, ballots)]
+    others = torch.ones_like(labelled).index_fill_(0, voters, False).nonzero()[:, 0]
+    votes = _votes(chain(among_voters, _nearest(features, voters, others, count, rows.pacer)), ballots * trust[:, None])
+    return [votes[torch.cat([voters, others]).argsort()], _probe(features, voters, ballots)]

@@ -47,6 +47,11 @@ class Downdate:
         self.lost = (1 - shares).abs() <= min(1e-4, max(1e-10, 30 * fit.inverse.precision))
         self._gains = torch.where(self.lost, -1, 1 / (1 - shares))
 
+    @property
+    def precision(self) -> float:
+        """The relative error to expect of a Newton step."""
+        return self._inverse.precision * max(1.0, float(self._gains.abs().max()))
+
     def correction(self, vectors: Tensor) -> Tensor:
         """What the Newton step adds to H⁻¹ times each problem's vector."""
         return _along(self.directions, self._gains, vectors)

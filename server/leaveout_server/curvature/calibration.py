@@ -7,10 +7,11 @@ overstates every step. So those directions are deflated, and what is left is sca
 import torch
 from torch import Tensor
 
-from leaveout_server.curvature.ekfac import KroneckerInverse, samples_per_row
+from leaveout_server.curvature.ekfac import MOST_EXACT_OUTPUTS, KroneckerInverse, formed_elements, samples_per_row
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
 from leaveout_server.graph.rows import Batch, seeded_signs
+from leaveout_server.graph.terms import Gradients
 
 _DEFLATED = 8
 _MOST_DEFLATED_PARAMETERS = 2**22
@@ -26,7 +27,9 @@ def calibrate(objective: Objective, inverse: KroneckerInverse, added: Tensor) ->
     order = rows.sample(len(rows), in_order=False)
     sample = min(max(32, min(1024, int(4e9 // products))), -(-len(rows) // 2))
     rows.pacer.pause("calibrating")
-    if size <= _MOST_DEFLATED_PARAMETERS and objective.pass_products <= _MOST_DEFLATION_PRODUCTS:
+    affordable = size <= _MOST_DEFLATED_PARAMETERS and objective.pass_products <= _MOST_DEFLATION_PRODUCTS
+    # With many outputs the stiff directions are many too, and deflating a few changes nothing.
+    if affordable and objective.rank <= MOST_EXACT_OUTPUTS:
         inverse = _deflated(objective, inverse, added, _probes(objective, order[: 2 * sample], min(size, _DEFLATED)))
 
     # The best length for the steps that rows' gradients ask for, over the length that they are given.
@@ -65,18 +68,27 @@ def _curvature_along(objective: Objective, directions: Tensor, numbers: Tensor) 
     return objective.rows.sum(work, row_bytes, numbers.sort().values)
 
 
+@summed
+def _curvature_times(objective: Objective, directions: Tensor) -> list[Tensor]:
+    """The Gauss-Newton product by layer. With few outputs, all directions share the rows' few backward passes."""
+    matrices = [matrix.contiguous() for matrix in objective.network.layout.matrices(directions)]
+
+    def work(batch: Batch) -> list[Tensor]:
+        roots = Gradients([term.for_reuse() for term in objective.weighted_roots(batch).terms])
+        along = roots.dot(matrices)
+        return [term.transposed_times(along) for term in roots.terms]
+
+    row_bytes = objective.dot_bytes(objective.rank, len(directions))
+    return objective.rows.sum(work, row_bytes + objective.rank * formed_elements(objective) * directions.itemsize)
+
+
 def _deflated(objective: Objective, inverse: KroneckerInverse, added: Tensor, start: Tensor) -> KroneckerInverse:
     """A Nyström approximation of the whitened curvature gives its top eigenpairs from two block products."""
     image = inverse.whiten(start)
-    try:
-        for _ in range(2):
-            basis = torch.linalg.qr(image.mT).Q.mT
-            directions = inverse.unwhiten(basis)
-            image = inverse.whiten(objective.gauss_newton_product(directions) + added * directions)
-    except RuntimeError as error:
-        if "not implemented" not in str(error):
-            raise
-        return inverse  # an operator without a second derivative
+    for _ in range(2):
+        basis = torch.linalg.qr(image.mT).Q.mT
+        directions = inverse.unwhiten(basis)
+        image = inverse.whiten(torch.cat(_curvature_times(objective, directions)).mT + added * directions)
     values, vectors = torch.linalg.eigh((image @ basis.mT).double())
     sound = values > 1e-6 * values.max()
     root = (vectors[:, sound] / values[sound].sqrt()).mT.to(image) @ image

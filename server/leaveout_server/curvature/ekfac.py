@@ -17,10 +17,10 @@ from leaveout_server.graph.terms import Basis, Gradients, total
 
 # A side wider than this keeps its own axes as its basis, so memory grows with the layer and not its square.
 WIDEST_SIDE = 4200
-_MOST_EXACT_OUTPUTS = 32
+MOST_EXACT_OUTPUTS = 32
 _EXACT_PRODUCTS = 2e11
 _PRODUCTS_FOR_AN_ELEMENT = 40  # forming a whole gradient is bound by memory, not by arithmetic
-_ENOUGH_SAMPLES = 4096
+_ENOUGH_SAMPLES, _ENOUGH_WIDE_SAMPLES = 4096, 256  # a sample of many outputs already averages over them
 _FACTOR_ROWS, _EIGENVALUE_ROWS = 512, 1024
 
 
@@ -28,16 +28,20 @@ def rotated_sides(layer: Layer) -> tuple[bool, bool]:
     return 1 < layer.outputs <= WIDEST_SIDE and not layer.looked_up, 1 < layer.inputs <= WIDEST_SIDE
 
 
+def formed_elements(objective: Objective) -> int:
+    """Of one gradient, in the layers that are neither one outer product nor a lookup."""
+    layers = zip(objective.network.layout.layers, objective.network.footprint(objective.rows.first).single, strict=True)
+    return sum(layer.size for layer, single in layers if not (single or layer.looked_up))
+
+
 def samples_per_row(objective: Objective) -> int | None:
     """None where the exact Fisher, with one backward pass for each output, is affordable."""
     rows, rank = len(objective.rows), objective.rank
-    samples = min(8, -(-_ENOUGH_SAMPLES // rows))
+    samples = min(8, -(-(_ENOUGH_SAMPLES if rank <= MOST_EXACT_OUTPUTS else _ENOUGH_WIDE_SAMPLES) // rows))
     size = objective.network.footprint(objective.rows.first)
-    layers = zip(objective.network.layout.layers, size.single, strict=True)
-    formed = sum(layer.size for layer, single in layers if not (single or layer.looked_up))
-    each = objective.pass_products + rows * formed * _PRODUCTS_FOR_AN_ELEMENT
+    each = objective.pass_products + rows * formed_elements(objective) * _PRODUCTS_FOR_AN_ELEMENT
     cheap = (all(size.single) and size.forward <= 2 * size.products) or rank * each <= _EXACT_PRODUCTS
-    if rank == 1 or (cheap and rank <= _MOST_EXACT_OUTPUTS):
+    if rank == 1 or (cheap and rank <= MOST_EXACT_OUTPUTS):
         return None
     return samples if samples * each <= _EXACT_PRODUCTS else 1
 
@@ -221,19 +225,15 @@ class KroneckerInverse(Inverse):
         """The transpose of `whiten`."""
         return self.rotate_back(vectors * self._state["reciprocals"].sqrt())
 
-    def solve_flat(self, rotated: Gradients) -> Tensor:
-        """[b, c, parameters], still rotated."""
+    def solve_rotated(self, rotated: Gradients, layout: Layout) -> Tensor:
         flat = rotated.flat()
         solved = flat * self._state["reciprocals"]
         if len(self.deflation):
             solved.flatten(0, 1).addmm_(flat.flatten(0, 1) @ self.deflation.mT, self.deflation, alpha=-1)
         return solved
 
-    def solve_rotated(self, rotated: Gradients, layout: Layout) -> list[Tensor]:
-        return layout.matrices(self.solve_flat(rotated)[:, 0])
-
     def solve_rows(self, gradients: Gradients, layout: Layout) -> Tensor:
-        return self.rotate_back(self.solve_flat(self.rotate(gradients)))
+        return self.rotate_back(self.solve_rotated(self.rotate(gradients), layout))
 
     def solve(self, vectors: Tensor) -> Tensor:
         return self.solve_rows(self._wrapped(vectors), self._layout).reshape(vectors.shape)

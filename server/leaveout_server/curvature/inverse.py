@@ -24,9 +24,9 @@ class Inverse:
         """Gradients in the basis that this inverse is simplest in."""
         return gradients
 
-    def solve_rotated(self, rotated: Gradients, layout: Layout) -> list[Tensor]:
-        """H⁻¹ times rotated gradients of one cotangent, by layer, and still rotated."""
-        return layout.matrices(self.solve_rows(rotated, layout)[:, 0])
+    def solve_rotated(self, rotated: Gradients, layout: Layout) -> Tensor:
+        """As `solve_rows`, for rotated gradients. The result is still rotated."""
+        return self.solve_rows(rotated, layout)
 
     def unseen(self, vectors: Tensor) -> Tensor:
         """For each of [q, parameters], whether it reaches into a direction that the data never sees."""

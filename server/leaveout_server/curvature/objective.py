@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,8 @@ def kept(removed: Tensor, numbers: Tensor) -> Tensor:
     """Which of the rows `numbers` each problem keeps. `removed` has a sorted line for each."""
     if removed.shape[1] == 1:
         return removed != numbers
+    if len(removed) == 1:
+        return torch.from_numpy(np.isin(numbers.numpy(), removed[0].numpy(), invert=True))[None]
     places = torch.searchsorted(removed, numbers.repeat(len(removed), 1)).clamp_max(removed.shape[1] - 1)
     return removed.gather(1, places) != numbers
 
@@ -49,7 +52,7 @@ class Objective:
     def pass_products(self) -> int:
         """Roughly, the multiplications in one forward pass over all rows."""
         size = self.network.footprint(self.rows.first)
-        return len(self.rows) * max(size.forward, size.products)
+        return len(self.rows) * max(size.forward, size.products, size.activations)
 
     def at(self, theta: Tensor) -> "Objective":
         return replace(self, network=self.network.at(theta))

@@ -121,7 +121,7 @@ class BinaryCrossEntropy(_Elementwise):
     on_log_scale = has_logits = True
 
     def _each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(outputs, targets.expand_as(outputs), reduction="none")
+        return outputs * (1 - targets) - F.logsigmoid(outputs)  # vmap splits torch's own into a dozen passes
 
     def _second_derivative(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()

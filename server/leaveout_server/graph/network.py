@@ -266,6 +266,13 @@ def backward(
     return [torch.zeros_like(end) if part is None else part for end, part in zip(ends, found, strict=True)]
 
 
+def unit_cotangents(outputs: Tensor) -> Tensor:
+    """One for each of a row's outputs, so that their gradients are its Jacobian."""
+    count = outputs.shape[1:].numel()
+    axes = torch.eye(count, dtype=outputs.dtype, device=outputs.device).reshape(count, *outputs.shape[1:])
+    return axes.expand(len(outputs), *axes.shape)
+
+
 def as_gradients(layout: Layout, flat: Tensor) -> Gradients:
     """Wraps [rows, parameters]."""
     return Gradients([Whole(matrix[:, None]) for matrix in layout.matrices(flat)])

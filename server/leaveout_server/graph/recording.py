@@ -109,13 +109,24 @@ def _product(layer: Layer, shape: torch.Size, record: Record, delta: Tensor) -> 
     rows, cotangents = delta.shape[:2]
     width = layer.inputs - bool(layer.bias)
     if record.window is None:
-        inputs = record.input.reshape(rows, 1, 1, -1, width)
+        inputs = _with_ones(record.input.reshape(rows, 1, 1, -1, width), 1, layer)
         delta = delta.reshape(rows, cotangents, 1, -1, layer.outputs)
     else:
-        inputs = _patches(record.input, shape[2:], record.window).reshape(rows, 1, layer.groups, -1, width)
+        patches = _patches(record.input, shape[2:], record.window)
+        inputs = _with_ones(patches, len(shape) - 1, layer).reshape(rows, 1, layer.groups, -1, layer.inputs)
         delta = delta.reshape(rows, cotangents, delta.shape[2], layer.groups, layer.outputs, -1)
         delta = delta.permute(0, 1, 3, 2, 5, 4).flatten(3, 4)
-    return Outer(delta, F.pad(inputs, (0, 1), value=1.0) if layer.bias else inputs)
+    return Outer(delta, inputs)
+
+
+def _with_ones(x: Tensor, axes: int, layer: Layer) -> Tensor:
+    """Joins the last `axes`, and appends the bias's input, in one copy."""
+    if not layer.bias:
+        return x.flatten(-axes)
+    joined = x.new_empty(*x.shape[:-axes], layer.inputs)
+    joined[..., :-1].unflatten(-1, x.shape[-axes:]).copy_(x)
+    joined[..., -1] = 1
+    return joined
 
 
 def _patches(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:

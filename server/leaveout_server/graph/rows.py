@@ -236,11 +236,12 @@ def _joined(results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
 
 def seeded_signs(numbers: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
     """Random ±1 of `shape` for each row. They depend on its number alone, not on its batch or device."""
-    places = torch.arange(torch.Size(shape).numel(), device=like.device)
+    count = torch.Size(shape).numel()
+    places = torch.arange(-(-count // 8), device=like.device)  # each byte of a hash gives a sign
     mixed = (numbers.to(like.device)[:, None] + 1) * 0x2545F4914F6CDD1D + places * 0x5851F42D4C957F2D
-    for multiplier in (0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35):
+    for multiplier in (0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35, 1):
         mixed = (mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) * multiplier
-    return ((mixed >> 63) * 2 + 1).to(like.dtype).reshape(len(numbers), *shape)
+    return ((mixed.view(torch.int8)[:, :count] >> 7) | 1).to(like.dtype).reshape(len(numbers), *shape)
 
 
 def seeded_normal(*shape: int, like: Tensor) -> Tensor:

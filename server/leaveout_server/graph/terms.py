@@ -32,6 +32,10 @@ class Term:
         """The whole gradient, a few rows at a time."""
         yield slice(None), self.whole()
 
+    def for_reuse(self) -> "Term":
+        """Formed once, where each use would form it again."""
+        return self
+
     def rotated(self, output_basis: Basis, input_basis: Basis) -> "Term":
         raise NotImplementedError
 
@@ -96,7 +100,8 @@ class Whole(Term):
         return self.value
 
     def rotated(self, output_basis: Basis, input_basis: Basis) -> "Whole":
-        return Whole(_turn(_turn(self.value, input_basis).mT, output_basis).mT)
+        turned = _turn(self.value, input_basis)
+        return Whole(turned if output_basis is None else output_basis.mT @ turned)
 
 
 @dataclass(frozen=True)
@@ -130,6 +135,9 @@ class Outer(Term):
         for start in range(0, count, size):
             rows = slice(start, start + size)
             yield rows, Outer(self.deltas[rows], self.inputs[rows]).whole()
+
+    def for_reuse(self) -> Term:
+        return self if self.single else Whole(self.whole().contiguous())
 
     def rotated(self, output_basis: Basis, input_basis: Basis) -> Term:
         cotangents, _, positions, outputs = self.deltas.shape[1:]
@@ -179,8 +187,9 @@ class Outer(Term):
         if not self.single:
             return super().times(matrix)
         deltas, inputs = self.factors()
-        result = deltas.new_zeros(*deltas.shape[:2], matrix.shape[1])
-        for output, rows in enumerate(matrix.unflatten(0, (deltas.shape[2], -1))):
+        first, *others = matrix.unflatten(0, (deltas.shape[2], -1))
+        result = deltas[:, :, :1] * (inputs @ first)[:, None]
+        for output, rows in enumerate(others, 1):
             result.addcmul_(deltas[:, :, output, None], (inputs @ rows)[:, None])
         return result
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.graph.terms import Gradients
+from leaveout_server.index.largest import largest
 from leaveout_server.index.tables import Space, Tables
 
 
@@ -30,7 +31,7 @@ class Top:
 
 
 def top_of(scores: Tensor, count: int, select: Select) -> Top:
-    places = select.merit(scores).topk(count, dim=1).indices
+    places = largest(select.merit(scores), count)
     return Top(places, scores.gather(1, places), [scores.shape[1]] * scores.shape[0])
 
 

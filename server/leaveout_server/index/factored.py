@@ -82,9 +82,10 @@ class FactoredIndex(Index):
 
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
         objective = self._objective
-        directions = self._inverse.solve_rotated(self._inverse.rotate(queries), objective.network.layout)
-        directions = [direction.contiguous() for direction in directions]
-        widest = max(layer.outputs for layer in objective.network.layout.layers)
+        layout = objective.network.layout
+        solved = self._inverse.solve_rotated(self._inverse.rotate(queries), layout)[:, 0]
+        directions = [direction.contiguous() for direction in layout.matrices(solved)]
+        widest = max(layer.outputs for layer in layout.layers)
         size = objective.rows.fitting(8 * len(directions[0]) * widest * objective.theta.itemsize)
         return self.tables.scan(lambda tables: self._gradients(tables).dot(directions)[:, 0].mT, candidates, size)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from leaveout_server.index.base import Select, Top
+from leaveout_server.index.largest import largest
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def shortlisted_top(
     queries, pool = rough.shape
     merits, sizes = select.merit(rough).nan_to_num(0, 0, 0), sizes.clamp_min(1e-6 * sizes.max() + 1e-30)
     which = torch.arange(queries, device=rough.device)
-    places = merits.topk(min(pool, count + max(caution.first, count // 2)), dim=1, sorted=False).indices
+    places = largest(merits, min(pool, count + max(caution.first, count // 2)))
     scores, found = rescore(which, places), None
     while True:
         merit, order = select.merit(scores).topk(count, dim=1)
@@ -50,7 +51,7 @@ def shortlisted_top(
             return found
         which, places, scores, rough, merits = (x[doubtful] for x in (which, places, scores, rough, merits))
         more = min(math.ceil(caution.growth * places.shape[1]), pool - places.shape[1])
-        fresh = promise[doubtful].topk(more, dim=1, sorted=False).indices
+        fresh = largest(promise[doubtful], more)
         places, scores = torch.cat([places, fresh], 1), torch.cat([scores, rescore(which, fresh)], 1)
 
 

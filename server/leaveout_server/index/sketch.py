@@ -112,7 +112,7 @@ class SketchIndex(Index):
     def _rough(self, queries: Gradients, candidates: Tensor | None) -> tuple[Tensor, Tensor]:
         """The sketch's scores, and each query's H⁻¹∇F."""
         layout = self._objective.network.layout
-        solved = self._inverse.solve_flat(self._inverse.rotate(queries))[:, 0]
+        solved = self._inverse.solve_rotated(self._inverse.rotate(queries), layout)[:, 0]
         undoing = [scale.reciprocal().nan_to_num_(0, 0, 0) for scale in self._whitening]
         bits, lengths = self._sketch(as_gradients(layout, solved).terms, len(solved), undoing)
         del undoing

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from leaveout_server.curvature.fit import Fit
+from leaveout_server.graph.precision import thin_products
 from leaveout_server.graph.rows import BLOCK_ROWS, Shelf, Work, shelved
 
 _CHUNK_BYTES = 8 * 2**20  # a chunk is copied several times on its way to the shelf
+_SHORT_ROW = 4096
 _SHARES, _FEWEST_SHARED_ROWS = 16, 256
 
 
@@ -101,5 +103,9 @@ def product(queries: Tensor, table: Tensor) -> Tensor:
         return queries @ table.mT
     # BLAS runs a product this thin on one thread, but shares out a stack of them.
     stacked = (table[:-rest] if rest else table).view(slabs, size, -1)
-    products = torch.bmm(queries.expand(slabs, -1, -1), stacked.mT).transpose(0, 1).flatten(1)
+    with thin_products():
+        if queries.shape[0] == 1 and table.shape[1] <= _SHORT_ROW:
+            products = torch.bmm(stacked, queries.mT.expand(slabs, -1, -1)).view(1, -1)
+        else:
+            products = torch.bmm(queries.expand(slabs, -1, -1), stacked.mT).transpose(0, 1).flatten(1)
     return torch.cat([products, queries @ table[-rest:].mT], 1) if rest else products

@@ -20,15 +20,18 @@ class WholeIndex(Index):
         return objective.theta.nbytes
 
     def __init__(self, fit: Fit, space: Space) -> None:
-        objective = fit.objective
+        objective, inverse = fit.objective, fit.inverse
+        self._rotate = inverse.rotate
 
         def work(batch: Batch) -> list[Tensor]:
-            return [fit.inverse.solve_rows(objective.row_gradients(batch), objective.network.layout)[:, 0]]
+            return [
+                inverse.solve_rotated(inverse.rotate(objective.row_gradients(batch)), objective.network.layout)[:, 0]
+            ]
 
-        working = objective.row_bytes(extra=5 * len(objective.theta))
+        working = objective.row_bytes(extra=3 * len(objective.theta))
         self.tables = Tables(fit, space, self.kind, work, working, self.row_bytes(objective))
 
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
-        flat = queries.flat()[:, 0]
+        flat = self._rotate(queries).flat()[:, 0]
         size = max(1, _STEP_ELEMENTS // flat.shape[1])
         return self.tables.scan(lambda tables: product(flat, tables[0]), candidates, size)

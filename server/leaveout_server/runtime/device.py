@@ -1,6 +1,5 @@
 """The device, and how much of its memory the server may use."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,20 +10,12 @@ from leaveout.errors import InvalidArgument
 from leaveout_server.runtime.ranks.world import place_on_node
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def host_bytes() -> int:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     total = psutil.virtual_memory().total
     return min(total, int(limit)) if limit.isdigit() else total
-
-
-def use_container_cores() -> None:
-    """torch counts the node's cores, and threads beyond a container's quota only wait for each other."""
-    quota, period = _CONTAINER_QUOTA.read_text().split() if _CONTAINER_QUOTA.exists() else ("max", "")
-    if quota != "max" and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), int(quota) // int(period))))
 
 
 def gibibytes(count: float) -> str:

@@ -20,7 +20,7 @@ from redis.retry import Retry
 from leaveout.errors import InvalidArgument
 
 # Raise this whenever the meaning or layout of anything cached changes.
-FORMAT = 2
+FORMAT = 3
 LEASE_SECONDS = 10.0
 _CHUNK_BYTES = 2 * 2**20
 _CHUNKS_AT_ONCE = 16

@@ -1,0 +1,35 @@
+"""Settings that belong to the whole process. `leaveout serve` makes them; a server inside a user's program does not."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from leaveout_server.graph.precision import use_widest_vectors
+from leaveout_server.runtime.compute import compute_thread
+
+_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # of glibc's mallopt
+
+
+def tune() -> None:
+    _use_container_cores()
+    _keep_freed_memory()
+    # Parallel torch work on a second thread would make OpenMP's threads sleep between all operators from then on.
+    compute_thread().run(use_widest_vectors)
+
+
+def _use_container_cores() -> None:
+    """torch counts the node's cores, and threads beyond a container's quota only wait for each other."""
+    quota, period = _CONTAINER_QUOTA.read_text().split() if _CONTAINER_QUOTA.exists() else ("max", "")
+    if quota != "max" and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), int(quota) // int(period))))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each batch's tensors back to the kernel, and faulting them in again costs more than using them."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in ((_ARENA_MAX, 1), (_MMAP_THRESHOLD, 2**25), (_TRIM_THRESHOLD, 2**27)):
+            ctypes.CDLL(None).mallopt(setting, value)
