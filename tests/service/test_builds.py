@@ -75,7 +75,8 @@ def test_a_stopped_build_resumes_from_its_finished_chunks(tmp_path, cache, clien
     with serving(tmp_path, redis=cache.url) as (_, resumed):
         assert_close(resumed.model("m", version).wait().scores(QUERIES), expected, 1e-4)
     blocks_left = {"factors": 1 + 3 + 3, "eigenvalues": 1 + 3, "index": 1}[stage]
-    assert sum(size for size in traced if size > 2) == blocks_left * rows.BLOCK_ROWS  # the rest are checks
+    checks_and_queries = len(QUERIES[1])
+    assert sum(size for size in traced if size > checks_and_queries) == blocks_left * rows.BLOCK_ROWS
     assert not cache.keys("*-sums*")
 
 

@@ -124,7 +124,7 @@ def test_three_ranks_build_and_any_number_serve(tmp_path, alone):
         with group(2, store, redis) as server:
             serves_what_was_built(server, 2)
             rank(server, 1).terminate()
-            assert server.process.wait(25) == 0
+            assert server.process.wait(25) == 1  # so that torchrun would restart the group
         with serving(store, redis=redis.url, device="cpu") as (server, _):
             serves_what_was_built(server, 1)
 

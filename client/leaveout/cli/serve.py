@@ -1,6 +1,7 @@
 """The commands that run a server."""
 
 import gc
+import os
 import signal
 import sys
 import threading
@@ -52,37 +53,37 @@ def serve(
     **settings: Any,
 ) -> None:
     """Run the server."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors; torch reads it when it loads
     with needs_extra("server"):
         from leaveout_server.rpc import logs
         from leaveout_server.rpc.server import Config, Server, follow, join_world
-        from leaveout_server.runtime.device import use_container_cores
+        from leaveout_server.runtime import process
 
     logs.configure(log_level, log_format == "json" if log_format else not sys.stderr.isatty())
-    use_container_cores()
+    process.tune()
     budget = None if memory is None else int(memory * 2**30)
     config = Config(memory=budget, max_upload=int(max_upload * 2**30), **settings)
-    stop = threading.Event()
+    stop, signalled = threading.Event(), threading.Event()  # any rank's signal sets the first
     world = join_world(config, stop)
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+        signal.signal(number, lambda *_: [event.set() for event in (signalled, stop)])
     gc.freeze()  # or each full collection would walk all of torch, and stall a query
     if world and world.rank:
         follow(config, world)
-        world.close()
-        return
-    server = Server(config, world)
-    metrics = f", metrics at http://{server.metrics_address}/metrics" if server.metrics_address else ""
-    health = f", health on {server.health_address}" if server.health_address else ""
-    click.echo(f"leaveout is serving on {server.address} ({server.device.torch}){metrics}{health}")
-    # A signal may go to another thread, and Python then handles it only once this one wakes.
-    while not stop.wait(0.2) and not (world and world.lost.is_set()):
-        pass
-    lost = world and world.lost.is_set()
-    server.close(0 if lost else drain_seconds)
-    if lost:
-        raise click.ClickException("a rank was lost; torchrun restarts the group if it has --max-restarts")
+    else:
+        server = Server(config, world)
+        metrics = f", metrics at http://{server.metrics_address}/metrics" if server.metrics_address else ""
+        health = f", health on {server.health_address}" if server.health_address else ""
+        click.echo(f"leaveout is serving on {server.address} ({server.device.torch}){metrics}{health}")
+        # A signal may go to another thread, and Python then handles it only once this one wakes.
+        while not stop.wait(0.2) and not (world and world.lost.is_set()):
+            pass
+        server.close(0 if world and world.lost.is_set() else drain_seconds)
     if world:
         world.close()
+    # After a clean exit, torchrun would not restart this rank, but wait five minutes for the other nodes.
+    if not signalled.is_set():
+        raise click.ClickException("another rank has ended; torchrun restarts the group if it has --max-restarts")
 
 
 @click.command()
