@@ -1,5 +1,8 @@
 """The same code on another device."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -72,3 +75,16 @@ def test_a_bad_token_leaves_the_gpu_usable():
         with pytest.raises(leaveout.InvalidArgument, match="token id"):
             model.scores((train[0] + 100, train[1]))
         assert model.scores(train).any()
+
+
+def test_a_tuned_server_still_multiplies_in_float32():
+    script = """
+import torch
+from leaveout_server.runtime import process
+process.tune()
+for shape in ((1, 900, 900), (700, 700, 700), (4000, 40, 300)):
+    a, b = torch.randn(3, *shape[:2]), torch.randn(3, *shape[1:])
+    for x, y in ((a, b), (a[0], b[0])):
+        print(float(torch.dist(exact := x.double() @ y.double(), x @ y) / exact.norm()))
+"""
+    assert max(map(float, subprocess.check_output([sys.executable, "-c", script]).split())) < 1e-5

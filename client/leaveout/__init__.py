@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from leaveout.report import Report
     from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Suspects, Validation
 
+    __version__: str
+
 # These need gRPC and NumPy, which take most of the time to import.
 _ON_USE = {
     "AsyncClient": "aio",
@@ -66,6 +68,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("leaveout")
         if name not in _ON_USE:
             raise AttributeError(f"module 'leaveout' has no attribute {name!r}")
         return getattr(importlib.import_module(f"leaveout.{_ON_USE[name]}"), name)

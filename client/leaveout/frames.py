@@ -9,6 +9,7 @@ import numpy as np
 
 from leaveout.columns import objects
 from leaveout.errors import InvalidArgument, listing
+from leaveout.extras import is_instance
 
 
 def is_empty(value: Any) -> bool:
@@ -50,6 +51,13 @@ def index_of(frame: Any) -> np.ndarray | None:
         return None
     index = as_ids(frame.index)
     return None if index.dtype.kind == "i" and (index == np.arange(len(index))).all() else index
+
+
+def selected_labels(rows: Any) -> np.ndarray:
+    """The labels of a pandas Index, or those that a pandas mask selects. Anything else has none."""
+    if is_instance(rows, "pandas", "Series") and rows.dtype.kind == "b":
+        rows = rows.index[rows.to_numpy(bool)]
+    return as_ids(rows if is_instance(rows, "pandas", "Index") and rows.dtype.kind != "b" else [])
 
 
 def as_ids(keys: Any) -> np.ndarray:

@@ -3,14 +3,15 @@
 import itertools
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from leaveout import answers, requests, scoring, tensors
 from leaveout.connection import Attempts
-from leaveout.errors import InvalidArgument, NotAtOptimumWarning, UndefinedWarning
-from leaveout.frames import as_ids
+from leaveout.errors import InvalidArgument, NotAtOptimumWarning, NotFound, UndefinedWarning
+from leaveout.frames import as_ids, selected_labels
 from leaveout.info import ModelInfo, enum_name
 from leaveout.measures import Measure
 from leaveout.progress import shown
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from leaveout.client import Client
     from leaveout.report import Report
 
+_CHECKED_LABELS = 64
 _NOT_AT_OPTIMUM = (
     "the estimator is not at the minimum of its objective on these rows, so answers describe small changes near "
     "its weights and not refits. Likely causes: other rows than it was fitted on, missing `weights`, no "
@@ -63,13 +65,23 @@ class Model:
             warnings.warn(_NOT_AT_OPTIMUM, NotAtOptimumWarning, stacklevel=3)
         return self
 
+    def _row_set(self, rows: Any) -> RowSet | None:
+        """pandas would read a mask or an Index by its labels, so one is refused if those are other rows' ids."""
+        found = requests.row_set(rows, self._info)
+        if found and len(labels := selected_labels(rows)[:_CHECKED_LABELS]):
+            with suppress(NotFound):
+                if not set(found.rows[: len(labels)]) <= set(self.rows(ids=labels).rows.tolist()):
+                    raise InvalidArgument(
+                        "these rows' pandas labels are the ids of other rows than those at their positions; pass "
+                        "model.rows(ids=labels).rows for the labels, or .to_numpy() for the positions"
+                    )
+        return found
+
     def rows(self, rows: Any = None, *, ids: Any = None, timeout: float | None = None) -> Records:
         """Training rows as people have them, by number or by id."""
         keys = ids.tolist() if hasattr(ids, "tolist") else ids
         named = None if ids is None else tensors.encode(as_ids(keys if isinstance(keys, list | range) else [keys]))
-        request = models_pb.GetRowsRequest(
-            model=self._ref, rows=requests.row_set(rows, self._info), ids=named, packed=True
-        )
+        request = models_pb.GetRowsRequest(model=self._ref, rows=self._row_set(rows), ids=named, packed=True)
         found = answers.records(self._connection.replies(self._connection.models.GetRows, request, timeout), self._info)
         assert found is not None
         return found
@@ -91,7 +103,7 @@ class Model:
             model=self._ref,
             measure=requests.measure(measure),
             aggregate=bool(aggregate),
-            candidates=requests.row_set(rows, self._info),
+            candidates=self._row_set(rows),
             refine=requests.whole_number(refine, "refine"),
             **choice,
         )
@@ -179,7 +191,7 @@ class Model:
 
     def leave_one_out(self, rows: Any = None, *, method: str = "auto", timeout: float | None = None) -> LeaveOneOut:
         """Each row's own loss and outputs, had it alone been left out."""
-        return answers.leave_one_out(self._leave_out(requests.row_set(rows, self._info), method, timeout))
+        return answers.leave_one_out(self._leave_out(self._row_set(rows), method, timeout))
 
     def without(
         self,
@@ -191,7 +203,7 @@ class Model:
         timeout: float | None = None,
     ) -> GroupEffect:
         """What would change if `rows` were left out together."""
-        removed, attempts = requests.row_set(rows, self._info), Attempts(self._connection, timeout)
+        removed, attempts = self._row_set(rows), Attempts(self._connection, timeout)
         replies, undefined = [], dict[int, str]()
         for piece in requests.pieces(queries, self._form):
             group = pb.Group(queries=piece.message(), measure=requests.measure(measure))

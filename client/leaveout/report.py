@@ -15,7 +15,7 @@ from leaveout.errors import FailedPrecondition, InvalidArgument
 from leaveout.measures import Measure
 from leaveout.results import Influence
 from leaveout.rows import CHAT, IMAGE
-from leaveout.tables import cell
+from leaveout.tables import cell, counted
 
 if TYPE_CHECKING:
     from leaveout.model import Model
@@ -51,7 +51,8 @@ def make_report(model: "Model", queries: Any, top_k: int, measure: Measure, susp
     info = model.info
     if isinstance(queries, Iterator):
         queries = list(queries)  # they are read three times
-    facts = f"{info.rows:,} training rows, {info.parameters:,} parameters [{info.regime}, version {info.version}]"
+    facts = f"{counted(info.rows, 'training row')}, {counted(info.parameters, 'parameter')}"
+    facts += f" [{info.regime}, version {info.version}]"
     parts = [pages.heading(info.name, 1), pages.paragraph(facts, "note")]
     if queries is not None:
         parts += _about_queries(model, queries, top_k, measure)

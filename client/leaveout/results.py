@@ -9,7 +9,7 @@ import numpy as np
 
 from leaveout import pages
 from leaveout.records import Records
-from leaveout.tables import Tabular, cell
+from leaveout.tables import Tabular, cell, counted
 
 _GOOD_DIRECTION = {"loss": -1, "margin": 1}
 
@@ -88,7 +88,7 @@ class LeaveOneOut(_Result):
 
     def _title(self) -> str:
         left_out = f", leaving aside {len(self.undefined)} undefined" if self.undefined else ""
-        return f"mean leave-one-out loss {cell(self.mean_loo_loss)} on {len(self.rows)} rows{left_out}"
+        return f"mean leave-one-out loss {cell(self.mean_loo_loss)} on {counted(len(self.rows), 'row')}{left_out}"
 
     def _columns(self) -> dict[str, Any]:
         numbers = {
@@ -118,7 +118,7 @@ class GroupEffect(_Result):
         return self._fetch()
 
     def _title(self) -> str:
-        return f"change in {self.measure or 'parameters'} without {len(self.rows)} rows, by {self.method}"
+        return f"change in {self.measure or 'parameters'} without {counted(len(self.rows), 'row')}, by {self.method}"
 
     def _columns(self) -> dict[str, Any]:
         queries = np.arange(len(self.before))
@@ -173,7 +173,9 @@ class Flip(_Result):
         target = "" if self.target is None else f" for target {cell(self.target)}"
         sure = "confirmed by a refit" if self.method == "refit" else f"estimated by {self.method}"
         change = f"{self.measure}{target} goes from {cell(self.before)} to {cell(self.after)}"
-        attempt = f"; without {len(self.rows)} rows, {change} ({sure})" if len(self.rows) or self.flipped else ""
+        attempt = (
+            f"; without {counted(len(self.rows), 'row')}, {change} ({sure})" if len(self.rows) or self.flipped else ""
+        )
         return ("flipped" if self.flipped else f"not flipped, as {self.reason}") + attempt
 
     def _columns(self) -> dict[str, Any]:
@@ -205,7 +207,7 @@ class Validation(_Result):
         return (
             f"correlation {self.correlation:.2f}, slope {self.slope:.2f}, error {self.error:.0%}, in the "
             f"{self.measure} of {self.actual.shape[1]} queries without {len(self.groups)} groups of "
-            f"{len(self.groups[0])} rows, by {self.method}"
+            f"{counted(len(self.groups[0]), 'row')}, by {self.method}"
         )
 
     def as_text(self, most_lines: int = 0) -> str:

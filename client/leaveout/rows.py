@@ -127,7 +127,10 @@ def with_targets(rows: Rows, targets: Any, target_columns: Sequence[str]) -> Row
     counts |= {} if rows.targets is None else {"the targets": len(rows.targets)}
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{count} in {what}" for what, count in counts.items())
-        raise InvalidArgument(f"inputs and targets must have the same number of rows, but there are {found}")
+        raise InvalidArgument(
+            f"inputs and targets must have the same number of rows, but there are {found}. "
+            "The first axis counts the rows, even for one, as in x[:1] or frame.iloc[[0]]"
+        )
     if not len(rows):
         raise InvalidArgument("there are no rows; pass at least one")
     return rows

@@ -27,6 +27,10 @@ def cell(value: Any) -> str:
     return printable(str(value))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def shown_lines(count: int, most: int) -> list[int | None]:
     """None stands for those left out."""
     return list(range(count)) if count <= most else [*range(most // 2), None, *range(count - most // 2, count)]

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import leaveout
+from architectures import Custom
 from oracle import assert_close, margin
 from samples import WORKED_ROWS, Constant, classification, logistic, mlp, refitted
 
@@ -86,3 +88,12 @@ def test_too_few_rows_or_groups_are_refused(client):
     for options, message in (({"group_size": 2}, "groups of 2 need more"), ({"groups": 2}, "3 to 1000 groups")):
         with pytest.raises(leaveout.InvalidArgument, match=message):
             model.validate(**options)
+
+
+def test_a_model_without_any_matrix_product(client):
+    towers = Custom(
+        lambda m, x: (m.users(x[:, 0]) * m.items(x[:, 1])).sum(1), users=nn.Embedding(9, 2), items=nn.Embedding(7, 2)
+    )
+    rows = torch.stack([torch.randint(9, (200,)), torch.randint(7, (200,))], 1), torch.randn(200)
+    found = client.register("towers", towers, rows, loss="mse").validate(groups=4, steps=30)
+    assert (found.method, found.mark) == ("training", "poor")  # its weights are random

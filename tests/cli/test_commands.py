@@ -7,12 +7,14 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import peft
 import pytest
 import torch
 import transformers as hf
 from click.testing import CliRunner
 from PIL import Image
+from sklearn.linear_model import Ridge
 
 from leaveout.cli import main
 from oracle import assert_close
@@ -158,6 +160,16 @@ def test_a_table_is_asked_about_from_a_file(client, run, tmp_path):
     assert model.info.version in run("models")
     assert run("delete", "table", "--all-versions") == f"deleted table {model.info.version}\n"
     assert "there is no model 'table'" in run("loo", "table", fails=True)
+
+
+def test_a_table_with_several_targets(client, run, tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 4)), columns=["a", "b", "load", "price"])
+    x, y = frame[["a", "b"]], frame[["load", "price"]]
+    expected = next(client.register("several", Ridge().fit(x, y), (x, y)).influence((x[:1], y[:1])))
+    frame[:1].to_csv(tmp_path / "one.csv")
+    asking = "influence", "several", "--queries", tmp_path / "one.csv", "--json", "--label"
+    assert_close(json.loads(run(*asking, "price, load"))["scores"], expected.scores)
+    assert "--label load,price" in run(*asking, "load", fails=True)
 
 
 def test_help_loads_no_heavy_library():

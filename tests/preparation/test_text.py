@@ -137,8 +137,10 @@ def test_only_a_completion_counts(client):
     raw = {"text": {"strings": prompts}, "completion": {"strings": completions}}
     assert_close(scores_by_stubs(client, "completions", {"raw": raw}), expected)
     assert model.rows([3])["completion"] == completions[3]
-    with pytest.raises(InvalidArgument, match="query 0 has no answer to score"):
-        model.scores((["good"], [""]))
+    with pytest.raises(InvalidArgument, match="query 1: it has no answer to score"):
+        model.scores((["good", "good"], ["tea", ""]))
+    with pytest.raises(InvalidArgument, match=r"query 0: .* the text is one token"):
+        model.scores({"input_ids": [[7, 0, 0]], "attention_mask": [[1, 0, 0]]})
 
 
 def test_plain_text_counts_whole(client):

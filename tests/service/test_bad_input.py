@@ -87,7 +87,7 @@ def diverged():
                 "model": nn.Sequential(nn.Embedding(5, 3), nn.Flatten()),
                 "train": (changed(np.ones((30, 1), int), 17, 5), Y),
             },
-            "training row 17: a token id or position is outside the range 0 to 4",
+            "training row 17: an embedding's index, such as a token id, is outside the range 0 to 4",
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

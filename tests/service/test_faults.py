@@ -202,7 +202,8 @@ def test_sigterm_drains_and_a_stream_resumes_after_a_kill(tmp_path, redis, clien
         classification(800, classes=3, seed=2),
         ("--listen", f"127.0.0.1:{free_port()}", "--redis", redis.url),
     )
-    expected = np.array([top.scores for top in register(client).influence(queries, top_k=5000)])
+    top_rows = {"top_k": 5000, "select": "positive"}  # by magnitude, rounding could swap two of opposite sign
+    expected = np.array([top.scores for top in register(client).influence(queries, **top_rows)])
 
     def start():
         return stack.enter_context(Process(tmp_path / "store", *options))
@@ -210,7 +211,7 @@ def test_sigterm_drains_and_a_stream_resumes_after_a_kill(tmp_path, redis, clien
     with ExitStack() as stack:
         server = start()
         model = register(stack.enter_context(leaveout.Client(server.address, retry_seconds=60)))
-        stream = model.influence(queries, top_k=5000)
+        stream = model.influence(queries, **top_rows)
         tops = [next(stream) for _ in range(50)]
         server.process.kill()
         restarted = ThreadPoolExecutor().submit(start)
@@ -219,7 +220,7 @@ def test_sigterm_drains_and_a_stream_resumes_after_a_kill(tmp_path, redis, clien
         assert metric(server, "grpc_server_started_total", grpc_method="ScoreInfluence") == 1
 
         impatient = stack.enter_context(leaveout.Client(server.address, retry_seconds=0))
-        stream = impatient.model("m").influence(queries, top_k=5000)
+        stream = impatient.model("m").influence(queries, **top_rows)
         server.process.terminate()
         threading.Event().wait(0.5)
         assert server.process.poll() is None

@@ -107,6 +107,7 @@ class FileRows:
     takes: str | None
     read_label: Convert
     table: TablePreparation = field(default_factory=TablePreparation)
+    target_columns: Sequence[str] = ()  # of a model with several
     _places: "array.array[int]" = field(default_factory=lambda: array.array("q"))
     _files: Sequence[str] = ()
 
@@ -139,12 +140,19 @@ class FileRows:
         except ValueError as error:
             raise InvalidArgument(f"{value!r:.80}, {where}, {error}") from None
 
+    def _targets(self) -> list[tuple[str, Convert]]:
+        fields, several = self.fields, self.target_columns
+        if fields.completion or not fields.label:
+            return [(fields.completion, _text)] if fields.completion else []
+        names = [name.strip() for name in fields.label.split(",")] if several else [fields.label]
+        if several and sorted(names) != sorted(several):
+            raise InvalidArgument(f"the model has several targets; name them all, as --label {','.join(several)}")
+        return [(name, self.read_label) for name in several or names]
+
     def __iter__(self) -> Iterator[Chunk]:
-        inputs, fields = self._inputs(), self.fields
-        others = {"target": (fields.completion, _text) if fields.completion else (fields.label, self.read_label)}
-        others["id"] = fields.id, str
-        given = {role: (name, convert) for role, (name, convert) in others.items() if name}
-        columns, noun = [*inputs, *given.values()], place_name(self.path)
+        inputs, targets = self._inputs(), self._targets()
+        columns: list[tuple[str, Convert]] = [*inputs, *targets, *([(self.fields.id, str)] if self.fields.id else [])]
+        noun = place_name(self.path)
         records = read_records(self.path, [name for name, _ in columns])
         del self._places[:]
         while some := list(itertools.islice(records, _CHUNK_RECORDS)):
@@ -157,12 +165,10 @@ class FileRows:
                 ]
                 for at, (name, convert) in enumerate(columns)
             ]
-            named, rest = (
-                dict(zip(dict(inputs), values, strict=False)),
-                dict(zip(given, values[len(inputs) :], strict=True)),
-            )
-            ids = rest.get("id") or [f"{noun} {place}" for place in places]
-            yield Chunk(named if self.takes == "table" else values[0], rest.get("target"), ids)
+            named, labels = dict(zip(dict(inputs), values, strict=False)), values[len(inputs) :][: len(targets)]
+            ids = values[-1] if self.fields.id else [f"{noun} {place}" for place in places]
+            lines = list(zip(*labels, strict=True)) if labels[1:] else next(iter(labels), None)
+            yield Chunk(named if self.takes == "table" else values[0], lines, ids)
 
     @contextmanager
     def located(self, noun: str) -> Iterator[None]:

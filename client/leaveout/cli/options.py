@@ -85,7 +85,7 @@ with_fields = bundle(
     "fields",
     Fields,
     text=option("--text", metavar="COLUMN", help="The column of texts, or of prompts."),
-    label=option("--label", metavar="COLUMN", help="The column of labels."),
+    label=option("--label", metavar="COLUMN", help="The column of labels; or a table's several, with commas."),
     completion=option("--completion", metavar="COLUMN", help="A language model's column of completions."),
     messages=option("--messages", metavar="COLUMN", help="A language model's column of chats."),
     id=option("--id", metavar="COLUMN", help="The column of ids. [default: each record's line in the file]"),

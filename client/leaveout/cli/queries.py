@@ -29,7 +29,7 @@ def from_file(model: "Model", path: Path, fields: Fields, noun: str) -> Iterator
     if info.takes is None and info.columns:
         table = TablePreparation(columns=[TableColumn(name=name) for name in info.columns])
     takes = "table" if table.columns else info.takes
-    rows = FileRows(path, fields, takes, _label_reader(model, takes == "text"), table)
+    rows = FileRows(path, fields, takes, _label_reader(model, takes == "text"), table, info.target_columns)
     with rows.located(noun):
         yield rows.stream()
 
@@ -53,7 +53,7 @@ class Queries:
 
     def _listed(self, model: "Model") -> tuple[list[str], list[Any] | None]:
         if model.info.takes not in ("text", "image"):
-            raise click.UsageError("--query is for models of text or images; give a file of rows as --queries")
+            raise click.UsageError("--query is for models of text or images; give a table's rows as --queries")
         if len(self.targets) not in (0, len(self.given)):
             raise click.UsageError("give a --target for every --query, or for none")
         read = str if model._form.generative else _label_reader(model, True)

@@ -65,8 +65,13 @@ def serve(
     config = Config(memory=budget, max_upload=int(max_upload * 2**30), **settings)
     stop, signalled = threading.Event(), threading.Event()  # any rank's signal sets the first
     world = join_world(config, stop)
+
+    def on_signal(*_: object) -> None:
+        signalled.set()
+        stop.set()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: [event.set() for event in (signalled, stop)])
+        signal.signal(number, on_signal)
     gc.freeze()  # or each full collection would walk all of torch, and stall a query
     if world and world.rank:
         follow(config, world)

@@ -81,8 +81,6 @@ class TextPreparer:
             parts = _strings(raw, CHAT, [2]) if CHAT in raw else np.stack([_strings(raw, x, [1]) for x in names], 1)
             encodings = self._encode(["".join(own) for own in parts], place, special_tokens=CHAT not in raw)
             labels = [_counted(encoding, own) for encoding, own in zip(encodings, parts, strict=True)]
-            if place.noun == "query" and (idle := [(own[1:] == IGNORED).all() for own in labels]) and any(idle):
-                raise place.error(idle.index(True), "has no answer to score: it is empty, or max_length cut it off")
         elif self._loss == "seq2seq_lm":
             if names != [TEXT, COMPLETION]:
                 raise InvalidArgument("an encoder-decoder takes (prompts, completions)")

@@ -21,6 +21,7 @@ from leaveout_server.index.live import scores_along
 # Scores understate a group's effect, so a round takes only rows for this share of the way that is left.
 _STRIDE = 1 / 3
 _UNCORRECTED_STRIDE = 1.2
+_ROUGHNESS = 0.1  # such an estimate cannot place the crossing any closer than this share of the rows
 _MOST_GUESSES = 6
 _FIRST_SHORTLIST = 32
 
@@ -95,7 +96,7 @@ class _Search:
         first, reach = len(short.rows), np.concatenate([[0], gains.double().cumsum(0).numpy()])
         for tries in itertools.count():
             low, high = len(short.rows) - first, len(crossed.rows) - first
-            if high - low <= 1:
+            if high - low <= 1 + (0 if self.corrects else _ROUGHNESS * len(crossed.rows)):
                 break
             count = (low + high) // 2
             if tries < _MOST_GUESSES and not short.undefined:

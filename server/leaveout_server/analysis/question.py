@@ -86,9 +86,12 @@ def _resolve(engine: Engine, choice: str | int | None, query: Batch) -> tuple[st
         return f"output[{choice}]", Output(choice)
     if choice == "margin" and not engine.classes:
         raise InvalidArgument("the margin needs a classifier with one class for each row; use the loss or an output")
-    measures: dict[str, Measure] = {"loss": loss, "margin": Margin(engine.classes), **engine.measures}
+    margin = {"margin": Margin(engine.classes)} if engine.classes else {}
+    measures: dict[str, Measure] = {"loss": loss, **margin, **engine.measures}
     if choice not in measures:
-        raise InvalidArgument(f"there is no measure {choice!r}; the model has {listing(measures)}")
+        raise InvalidArgument(
+            f"there is no measure {choice!r}; the model has {listing(measures)}, its outputs and its parameters"
+        )
     return choice, measures[choice]
 
 

@@ -129,7 +129,8 @@ def _marked(correlation: float, slope: float, training: Training | None) -> tupl
             f"a little more training takes {training.gain:.0%} off the training loss, so the weights were not fitted "
             "to these rows with this loss; check the rows, their labels and the loss"
         )
-    off = max(slope, 1 / slope) if slope > 0 else math.inf
+    # Judged as they are printed.
+    correlation, off = round(correlation, 2), round(max(slope, 1 / slope), 2) if slope > 0 else math.inf
     mark = next((mark for mark, (least, most) in _MARKS.items() if correlation >= least and off <= most), "poor")
     if mark == "good":
         return mark, "the scores predict real changes in both order and size"

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def _embedding(run: Execution, weight: Tensor, ids: Tensor, padding_id: int = -1, *training: bool) -> Tensor:
-    return run.embedding(weight, run.within(ids, len(weight), "a token id or position"), padding_id)
+    return run.embedding(weight, run.within(ids, len(weight), "an embedding's index, such as a token id,"), padding_id)
 
 
 def _embedding_bag(

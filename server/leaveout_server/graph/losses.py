@@ -260,6 +260,9 @@ class CausalLanguageModel(_Softmax):
                 f"{list(outputs.shape[1:])} and {list(labels.shape[1:])}"
             )
         self._check_labels(labels, outputs.shape[2], batch)
+        if batch.noun == "query":  # a training row may count for nothing, but a query's scores would all be 0
+            reason = "it has no answer to score: that is empty or max_length cut it off, or the text is one token"
+            batch.refuse(self._labels(outputs, batch)[1].sum(1) == 0, reason)
 
 
 class SequenceToSequence(CausalLanguageModel):
