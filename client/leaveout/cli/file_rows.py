@@ -140,6 +140,14 @@ class FileRows:
         except ValueError as error:
             raise InvalidArgument(f"{value!r:.80}, {where}, {error}") from None
 
+    def _column(self, name: str, convert: Convert, cells: Sequence[Any], places: Sequence[int]) -> list[Any]:
+        with suppress(ValueError):  # the second reading finds which cell is at fault
+            return list(map(convert, cells))
+        where = f"in the column {name!r} on {place_name(self.path)}"
+        return [
+            self._read(convert, cell, f"{where} {at} of {self.path}") for cell, at in zip(cells, places, strict=True)
+        ]
+
     def _targets(self) -> list[tuple[str, Convert]]:
         fields, several = self.fields, self.target_columns
         if fields.completion or not fields.label:
@@ -158,13 +166,8 @@ class FileRows:
         while some := list(itertools.islice(records, _CHUNK_RECORDS)):
             places = [place for place, _ in some]
             self._places.extend(places)
-            values = [
-                [
-                    self._read(convert, own[at], f"in the column {name!r} on {noun} {place} of {self.path}")
-                    for place, own in some
-                ]
-                for at, (name, convert) in enumerate(columns)
-            ]
+            cells = zip(*(own for _, own in some), strict=True)
+            values = [self._column(*column, own, places) for column, own in zip(columns, cells, strict=True)]
             named, labels = dict(zip(dict(inputs), values, strict=False)), values[len(inputs) :][: len(targets)]
             ids = values[-1] if self.fields.id else [f"{noun} {place}" for place in places]
             lines = list(zip(*labels, strict=True)) if labels[1:] else next(iter(labels), None)

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,17 @@ def read_records(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         raise InvalidArgument(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _find(names: Sequence[str], wanted: str) -> list[int]:
-    """The columns with that name; or, if there are none, those that differ only in case and outer spaces."""
-    exact = [at for at, name in enumerate(names) if name == wanted]
-    return exact or [at for at, name in enumerate(names) if name.strip().casefold() == wanted.strip().casefold()]
+def _find(names: Sequence[str], wanted: Sequence[str]) -> list[list[int]]:
+    """For each wanted name, the columns with it; or else those that differ only in case and outer spaces."""
+    exact, alike = defaultdict(list), defaultdict(list)
+    for at, name in enumerate(names):
+        exact[name].append(at)
+        alike[name.strip().casefold()].append(at)
+    return [exact[name] or alike[name.strip().casefold()] for name in wanted]
 
 
 def _positions(names: Sequence[str], wanted: Sequence[str], where: str) -> list[int]:
-    found = [_find(names, name) for name in wanted]
+    found = _find(names, wanted)
     if missing := [name for name, own in zip(wanted, found, strict=True) if not own]:
         raise InvalidArgument(f"{where} has no column {listing(missing)}; it has {listing(names)}")
     if twice := [name for name, own in zip(wanted, found, strict=True) if len(own) > 1]:
@@ -58,15 +62,15 @@ def _header(path: Path, wanted: Sequence[str]) -> tuple[int, str, list[str]]:
     if "\0" in lines[0]:
         raise InvalidArgument(f"{path} is not UTF-8 text; save it as UTF-8")
     separators = _SEPARATORS if path.suffix.lower() != ".tsv" else "\t" + _SEPARATORS
-    guesses = [
-        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-        for number, line in enumerate(lines)
-        for separator in separators
-        if line.strip()
-    ]
-    return max(
-        guesses, key=lambda guess: (sum(bool(_find(guess[2], name)) for name in wanted), -guess[0], len(guess[2]))
-    )
+    likeliest = (-1, 0, 0), separators[0], list[str]()
+    for number, line in enumerate(lines):
+        for separator in separators if line.strip() else ():
+            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if (merit := (sum(map(bool, _find(names, wanted))), -number, len(names))) > likeliest[0]:
+                likeliest = merit, separator, names
+        if likeliest[0][0] == len(wanted):
+            break
+    return -likeliest[0][1], likeliest[1], likeliest[2]
 
 
 def _csv(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
@@ -98,6 +102,7 @@ def _csv(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
 
 
 def _json_lines(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+    names, positions = None, list[int]()
     with path.open(encoding="utf-8-sig") as file:
         for line, text in enumerate(file, 1):
             if not text.strip():
@@ -110,8 +115,11 @@ def _json_lines(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
                 raise InvalidArgument(
                     f"line {line} of {path} is not one JSON object, as each line of JSON Lines must be"
                 )
+            if list(record) != names:
+                names = list(record)
+                positions = _positions(names, wanted, f"line {line} of {path}")
             values = list(record.values())
-            yield line, [values[at] for at in _positions(list(record), wanted, f"line {line} of {path}")]
+            yield line, [values[at] for at in positions]
 
 
 def _parquet(path: Path, wanted: Sequence[str]) -> Iterator[Record]:

@@ -3,6 +3,7 @@
 import base64
 import csv
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +26,9 @@ def plain(value: Any) -> Any:
     """What JSON can hold. An undefined number is null."""
     if dataclasses.is_dataclass(value):
         return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value) if not f.name.startswith("_")}
+    kind = getattr(getattr(value, "dtype", None), "kind", "O")
+    if kind in "biuU" or (kind == "f" and math.isfinite(value.sum())):
+        return value.tolist()
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
@@ -35,14 +39,16 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_text(value: str) -> str:
     from leaveout.tables import printable
 
-    value = plain(value)
-    if isinstance(value, str):
-        text = "\n".join(map(printable, value.replace("\r\n", "\n").split("\n")))
-        return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
-    return json.dumps(value) if isinstance(value, list) else value
+    text = "\n".join(map(printable, value.replace("\r\n", "\n").split("\n")))
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def _csv_cells(values: Any) -> list[Any]:
+    text = functools.cache(_csv_text)
+    return [text(x) if isinstance(x, str) else json.dumps(x) if isinstance(x, list) else x for x in plain(values)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +75,9 @@ def _csv_lines(results: Iterable["Tabular"], per_query: bool) -> Iterator[list[A
     for number, result in enumerate(results):
         columns = {name: x for name, x in result._columns().items() if not (len(x) and isinstance(x[0], bytes))}
         if not number:
-            yield ["query"] * per_query + [_csv_cell(name) for name in columns]
-        for line in zip(*columns.values(), strict=True):
-            yield [number] * per_query + [_csv_cell(value) for value in line]
+            yield ["query"] * per_query + _csv_cells(list(columns))
+        for line in zip(*map(_csv_cells, columns.values()), strict=True):
+            yield [number] * per_query + list(line)
 
 
 with_output = bundle(

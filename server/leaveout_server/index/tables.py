@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.graph.precision import thin_products
-from leaveout_server.graph.rows import BLOCK_ROWS, Shelf, Work, shelved
+from leaveout_server.graph.rows import BLOCK_ROWS, Shelf, Tensors, Work, shelved
 
 _CHUNK_BYTES = 8 * 2**20  # a chunk is copied several times on its way to the shelf
 _SHORT_ROW = 4096
@@ -49,9 +50,20 @@ class Tables:
         size = space.chunk_rows
         chunks = rows.numbers().split(size)
 
+        together, ahead = max(1, rows.fitting(row_bytes) // size), dict[int, Tensors]()
+
         def load(number: int) -> list[Tensor]:
-            def compute() -> dict[str, Tensor]:
-                return {str(n): x for n, x in enumerate(rows.collect(work, row_bytes, chunks[number], "index"))}
+            ready = ahead.pop(number, None)
+
+            def compute() -> Tensors:
+                """A chunk may be a small part of a batch, so the next few are computed with it."""
+                if ready:
+                    return ready
+                ahead.clear()
+                tables = rows.collect(work, row_bytes, torch.cat(chunks[number : number + together]), "index")
+                for place, parts in enumerate(zip(*(table.split(size) for table in tables), strict=True), number):
+                    ahead[place] = {str(n): part for n, part in enumerate(parts)}
+                return ahead.pop(number)
 
             chunk = shelved(space.shelf, f"{kind}:{fit.digest}:{size}:{space.first_row // size + number}", compute)
             return [chunk[str(place)] for place in range(len(chunk))]
@@ -97,15 +109,15 @@ class Tables:
 
 def product(queries: Tensor, table: Tensor) -> Tensor:
     """`queries` times the transposed `table`."""
-    slabs = 4 * torch.get_num_threads()
+    slabs, count, short = 4 * torch.get_num_threads(), queries.shape[0], table.shape[1] <= _SHORT_ROW
     size, rest = divmod(table.shape[0], slabs)
-    if not table.is_cpu or queries.shape[0] > 16 or table.numel() < 2**18 or not size:
+    if not table.is_cpu or count > (16 if short else 1) or table.numel() < 2**18 or not size:
         return queries @ table.mT
     # BLAS runs a product this thin on one thread, but shares out a stack of them.
     stacked = (table[:-rest] if rest else table).view(slabs, size, -1)
-    with thin_products():
-        if queries.shape[0] == 1 and table.shape[1] <= _SHORT_ROW:
+    with thin_products() if count == 1 else nullcontext():
+        if count == 1 and short:
             products = torch.bmm(stacked, queries.mT.expand(slabs, -1, -1)).view(1, -1)
         else:
             products = torch.bmm(queries.expand(slabs, -1, -1), stacked.mT).transpose(0, 1).flatten(1)
-    return torch.cat([products, queries @ table[-rest:].mT], 1) if rest else products
+        return torch.cat([products, queries @ table[-rest:].mT], 1) if rest else products

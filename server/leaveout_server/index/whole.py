@@ -9,7 +9,7 @@ from leaveout_server.graph.terms import Gradients
 from leaveout_server.index.base import Index
 from leaveout_server.index.tables import Space, Tables, product
 
-_STEP_ELEMENTS = 2**25
+_STEP_ELEMENTS, _FEWEST_STEP_ROWS = 2**25, 512
 
 
 class WholeIndex(Index):
@@ -33,5 +33,6 @@ class WholeIndex(Index):
 
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
         flat = self._rotate(queries).flat()[:, 0]
-        size = max(1, _STEP_ELEMENTS // flat.shape[1])
+        # Each step reads the queries again, so it needs many rows. But those of candidates are copied.
+        size = max(_FEWEST_STEP_ROWS if candidates is None else 1, _STEP_ELEMENTS // flat.shape[1])
         return self.tables.scan(lambda tables: product(flat, tables[0]), candidates, size)
