@@ -2,12 +2,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 TOOLS := .tools/bin
+PEERS := benchmarks/.peers
 PROTOS := $(wildcard protos/leaveout/v1/*.proto)
 # $(call generate,FOLDER) writes the stubs under FOLDER/leaveout/v1.
 generate = PATH="$(CURDIR)/$(TOOLS):$$PATH" $(TOOLS)/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) $(PROTOS)
 
-.PHONY: demo test lint stubs check-stubs peers
+.PHONY: demo test lint stubs check-stubs bench peers
 
 demo: .venv/demo.installed
 	$(BIN)/leaveout demo
@@ -29,12 +30,18 @@ check-stubs: .tools/installed
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate,"$$fresh") && \
 	diff -r -x __init__.py -x __pycache__ "$$fresh/leaveout/v1" client/leaveout/v1
 
-# The benchmarks' peers get an environment of their own. kronfluence brings torchvision without using it, and
-# transformers would fail on a build of it that does not match torch's.
-peers:
-	$(PYTHON) -m venv benchmarks/.peers
-	benchmarks/.peers/bin/pip install --quiet "$(TORCH)" kronfluence==1.0.1 cleanlab transformers
-	benchmarks/.peers/bin/pip uninstall --quiet --yes torchvision
+bench: .venv/dev.installed peers
+	cd benchmarks && ../$(BIN)/python -m features $(OPTIONS)
+
+peers: $(PEERS)/installed
+
+# The benchmarks' peers get an environment of their own. Some ask for packages that they do not use here, such as a
+# torchvision that would not match torch, so those come without their requirements.
+$(PEERS)/installed: benchmarks/peers.txt
+	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet "$(TORCH)" --requirement $<
+	$(PEERS)/bin/pip install --quiet --no-deps bergson==2.5.1 kronfluence==1.0.1 pydvl==0.10.0
+	touch $@
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

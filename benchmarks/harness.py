@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -17,24 +18,26 @@ import psutil
 import leaveout
 from tasks import peak_bytes
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).absolute().parent
 PEER_PYTHON = HERE / ".peers" / "bin" / "python"
 
 
 def data_folder(description: str, **more: dict) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", required=True, type=Path, help="the folder of data sets; see docs/benchmarks.md")
+    parser.add_argument(
+        "--data", required=True, type=lambda path: Path(path).absolute(), help="the folder of data sets"
+    )
     for name, settings in more.items():
         parser.add_argument(f"--{name}", **settings)
     return parser.parse_args()
 
 
 @contextmanager
-def served() -> Iterator[tuple[leaveout.Client, psutil.Process]]:
-    """`leaveout serve` with its defaults, an empty store and an embedded Redis, over loopback TCP."""
-    with tempfile.TemporaryDirectory() as store:
-        command = [Path(sys.executable).with_name("leaveout"), "serve", "--store", store]
-        options = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
+def served(store: Path | None = None, redis: str | None = None) -> Iterator[tuple[leaveout.Client, psutil.Process]]:
+    """`leaveout serve` with its defaults, over loopback TCP. By default its store is empty and its Redis embedded."""
+    with tempfile.TemporaryDirectory() as empty:
+        command = [Path(sys.executable).with_name("leaveout"), "serve", "--store", store or empty]
+        options = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0", *(["--redis", redis] if redis else [])]
         with subprocess.Popen(
             command + options, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
         ) as server:
@@ -60,11 +63,12 @@ def median_seconds(work: Callable[[int], object], repeats: int) -> float:
     return statistics.median([timed(work, number)[0] for number in range(repeats)][-(-repeats // 10) :])
 
 
-def peer(script: str, *arguments: object) -> dict:
-    """Runs a script in the peers' environment, and reads the JSON on its last line."""
+def peer(*arguments: object, timeout: float | None = None) -> dict:
+    """Runs a script or module of this folder in the peers' environment, and reads the JSON on its last line."""
     if not PEER_PYTHON.exists():
         sys.exit("The peers' environment is missing; run `make peers`.")
-    printed = subprocess.run([PEER_PYTHON, HERE / script, *map(str, arguments)], check=True, stdout=subprocess.PIPE)
+    command, quiet = [PEER_PYTHON, *map(str, arguments)], os.environ | {"TQDM_DISABLE": "1"}
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=HERE, env=quiet, timeout=timeout)
     return json.loads(printed.stdout.splitlines()[-1]) if printed.stdout.strip() else {}
 
 
