@@ -43,6 +43,14 @@ def test_the_sign_of_a_coefficient(client):
     assert flip.before > 0 > flip.after
 
 
+@pytest.mark.parametrize("row", range(8))
+def test_a_coefficient_that_only_falls_to_zero_has_not_flipped(client, row):
+    x = np.column_stack([X, np.arange(len(X)) == row])  # its sign is that row's label, whatever else is removed
+    model = client.register("rare", logistic().fit(x, Y), (x, Y))
+    flip = model.smallest_flip(None, measure=leaveout.Parameter("coef", 4))
+    assert (flip.flipped, flip.rows.tolist(), flip.after) == (False, [row], pytest.approx(0, abs=1e-9))
+
+
 def test_the_worked_example(client):
     model = client.register("worked", Constant(), WORKED_ROWS, loss="mse")
     flip = model.smallest_flip(WORKED_QUERY, measure=leaveout.Output(0), threshold=1)

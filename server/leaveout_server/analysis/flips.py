@@ -56,6 +56,8 @@ class _Search:
         self.posed = next(question.map(lambda posed: posed, 0))
         self._sign = 1 if float(self.posed.values) < threshold else -1
         self._base = float(self.posed.under(self._objective.network))
+        # Landing on the threshold, as a coefficient does without any of its rows, is no crossing.
+        self._rounding = 1e-6 * abs(threshold - self._base)
         self._tried = 0
         # The other estimates leave the curvature as it is, so the rows already chosen hardly change the others' order.
         self.corrects = best_method(engine.fit) in (Method.NEWTON, Method.REFIT)
@@ -66,7 +68,8 @@ class _Search:
         group = Group(self._engine, rows, Method.AUTO)
         effect = next(group.effects(self._question))
         value = self._base + float(effect.change[0])
-        return _Attempt(rows, group, value, self._sign * (self._threshold - value), effect.undefined.get(0, ""))
+        left = self._sign * (self._threshold - value) + self._rounding
+        return _Attempt(rows, group, value, left, effect.undefined.get(0, ""))
 
     def first_order(self, left: float) -> tuple[Tensor, Tensor]:
         """The rows that push the right way, best first, and by how much. A sketch gives as many as could matter."""
@@ -86,7 +89,8 @@ class _Search:
         direction = reached.group.solve(backward(value, [theta], torch.ones_like(value))[0])
         gains = self._sign * scores_along(self._objective.at(theta.detach()), direction[None], pool)[0].cpu()
         gains, order = gains.masked_fill(torch.isin(pool, reached.rows), 0).sort(descending=True, stable=True)
-        return pool[order][gains > 0], gains[gains > 0]
+        useful = gains > self._rounding / len(pool)
+        return pool[order][useful], gains[useful]
 
     def shortest_start(self, short: _Attempt, crossed: _Attempt, gains: Tensor) -> _Attempt:
         """`short` is a start of the rows of `crossed`, and `gains` are the scores of the rows that follow it.
@@ -124,7 +128,7 @@ class _Search:
             else:
                 borne_out = (reached.left - further.left) / float(gains[:count].sum())
                 rows, gains = rows[count:], gains[count:] * min(1.0, max(0.1, borne_out))
-            reached, closest = further, further if further.left < closest.left else closest
+            reached, closest = further, further if further.left < closest.left - self._rounding else closest
         if len(reached.rows) < self._most:
             return closest, "no other row's removal moves the measure that way"
         return closest, f"no set of up to {self._most} rows was found that does it"
