@@ -8,7 +8,7 @@ PROTOS := $(wildcard protos/leaveout/v1/*.proto)
 generate = PATH="$(CURDIR)/$(TOOLS):$$PATH" $(TOOLS)/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) $(PROTOS)
 
-.PHONY: demo test lint stubs check-stubs bench peers
+.PHONY: demo test lint stubs check-stubs check-wheel bench peers
 
 demo: .venv/demo.installed
 	$(BIN)/leaveout demo
@@ -29,6 +29,12 @@ stubs: .tools/installed
 check-stubs: .tools/installed
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate,"$$fresh") && \
 	diff -r -x __init__.py -x __pycache__ "$$fresh/leaveout/v1" client/leaveout/v1
+
+# The plain client, installed from a wheel, must work outside the checkout and without torch.
+check-wheel:
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(PYTHON) -m venv "$$fresh" && cd "$$fresh" && \
+	bin/pip install --quiet --no-compile "$(CURDIR)" && bin/leaveout --version && \
+	bin/python -c "import leaveout, leaveout_server; leaveout.Client; assert 'color' in leaveout.Report('', '').html"
 
 bench: .venv/dev.installed peers
 	cd benchmarks && ../$(BIN)/python -m features $(OPTIONS)

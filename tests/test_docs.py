@@ -1,27 +1,72 @@
 """The manual's examples run."""
 
 import re
+import shlex
 from pathlib import Path
 
 import grpc
+import numpy as np
+import pandas as pd
 import pytest
+from click.testing import CliRunner
 from google.protobuf.json_format import Parse
 from sklearn.datasets import load_iris
 
 import leaveout
+from leaveout.cli import main
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1.influence_service_pb2_grpc import InfluenceServiceStub
 from samples import logistic
+from texts import classifier, sentences, tokenizer
 
 ROOT = Path(__file__).parent.parent
 
 
+def code_of(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+def invented_loans(count=4454):
+    """With the real file's size, and the columns that the how-to names."""
+    random = np.random.default_rng(0)
+    loans = pd.DataFrame(random.lognormal(size=(count, 5)), columns=["Income", "Assets", "Debt", "Amount", "Price"])
+    good = np.log(loans.Income / loans.Debt) + random.logistic(size=count) > 0
+    return loans.assign(Home=random.choice(["rent", "owner"], count), Status=np.where(good, "good", "bad"))
+
+
 @pytest.mark.filterwarnings("error::leaveout.NotAtOptimumWarning")
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/data.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/data.md", "docs/how-to.md"])
 def test_python_examples(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
+    invented_loans().to_csv("credit.csv", index=False)
+    exec(code_of(page, "python"), {})
     assert "score" in capsys.readouterr().out
+
+
+def test_command_line_examples(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module, texts = classifier(longest=128), sentences(40)
+    module.config.id2label = {0: "other", 1: "great"}
+    for part in (module, tokenizer()):
+        part.save_pretrained("fine-tuned")
+    reviews = pd.DataFrame({"review": texts, "score": ["great" if "good" in text else "other" for text in texts]})
+    reviews.to_csv("reviews.csv")
+    reviews[:2].to_csv("wrong.csv")
+    for line in code_of("docs/cli.md", "sh").splitlines():
+        result = CliRunner().invoke(main, [*shlex.split(line)[1:], "--address", client.address])
+        assert result.exit_code == 0, (line, result.output)
+    assert len(pd.read_csv("suspects.csv")) == len(texts)
+    assert texts[0] in Path("reviews.html").read_text()
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (path or page.name)
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles], page.name
 
 
 def test_json_examples(remote):

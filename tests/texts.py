@@ -32,11 +32,11 @@ def moods(texts):
     return ["glad" if "good" in text or "fresh" in text else "sad" for text in texts]
 
 
-def classifier():
+def classifier(longest=16):
     sizes = {"hidden_size": 4, "intermediate_size": 6, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.BertConfig(
         vocab_size=len(VOCABULARY),
-        max_position_embeddings=16,
+        max_position_embeddings=longest,
         initializer_range=0.5,
         id2label={0: "sad", 1: "glad"},
         **sizes,

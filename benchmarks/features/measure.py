@@ -26,7 +26,7 @@ PEERS = {
     "llama": ("kronfluence", "bergson"),
 }
 _ONCE = ("cold load", "suspects", "validate")  # a second call would find the first one's work
-_PEER_SECONDS = 300
+_PEER_SECONDS = 120
 _MOST_REPEATED_SECONDS = 5  # a longer job is the same through every interface
 
 
@@ -75,7 +75,8 @@ def measure(name: str, size: str, machine: Machine, peers: Sequence[str]) -> dic
         ours = {}
         for each, kind in INTERFACES.items():
             ours[each], info = _through(kind, case, servers, folder, skipped)
-            skipped += [job for job, figure in ours[each].items() if figure["seconds"] > _MOST_REPEATED_SECONDS]
+            slow = {job for job, figure in ours[each].items() if figure["seconds"] > _MOST_REPEATED_SECONDS}
+            skipped += slow - {"cold load"}  # or the next job would include it
 
         # Every tool is judged on one system of equations, which conjugate gradients solve to the end.
         accuracy, truth = {}, None
