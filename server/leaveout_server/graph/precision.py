@@ -38,8 +38,11 @@ def use_widest_vectors() -> None:
 @contextmanager
 def thin_products() -> Iterator[None]:
     """Goes back to MKL, which reads a large matrix once where oneDNN first copies it. The work must not pause."""
-    before, _ONEDNN.fp32_precision = _ONEDNN.fp32_precision, "ieee"
+    if _ONEDNN.fp32_precision != "bf16":  # as in a user's process, whose settings are not ours to touch
+        yield
+        return
+    _ONEDNN.fp32_precision = "ieee"
     try:
         yield
     finally:
-        _ONEDNN.fp32_precision = before
+        _ONEDNN.fp32_precision = "bf16"
