@@ -55,7 +55,7 @@ class ModelService(ModelServiceServicer):
                 self._check_size(received := received + len(data))
                 upload.write(request.chunk.digest, data)
             upload.finish()
-            return pb.RegisterModelResponse(info=self._catalog.register(name, upload))
+            return pb.RegisterModelResponse(info=self._catalog.register(name, upload, context.is_active))
 
     def _check_size(self, size: int) -> None:
         if size > self._most_bytes:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from leaveout.errors import (
+    Cancelled,
     DataLoss,
     Error,
     FailedPrecondition,
@@ -73,13 +74,15 @@ class Catalog:
         self._metrics.store_bytes.labels("total").set(disk.total)
         self._metrics.redis_up.set(self._cache.is_up())
 
-    def register(self, name: str, upload: Upload) -> ModelInfo:
+    def register(self, name: str, upload: Upload, wanted: Callable[[], bool]) -> ModelInfo:
         key = self.store.key_for(name, upload.spec)
         info = self.store.ready_info(key)
         if info is None:
             contents = Contents(upload.spec, upload.blob)
             contents.check()
             info = contents.describe(key)
+        if not wanted():  # gRPC can show a cancelled stream as one that ended, and say so only a moment later
+            raise Cancelled("the upload was cancelled")
         self.store.commit(key, upload)
         with self._lock:
             self._refused.pop(key, None)
