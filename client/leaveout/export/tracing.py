@@ -88,7 +88,7 @@ def plain_torch() -> Iterator[None]:
         for change in (
             torch.inference_mode(False),
             torch.enable_grad(),
-            torch.backends.opt_einsum.flags(enabled=False),
+            patch.object(torch.backends.opt_einsum, "is_available", lambda: False),  # its `flags` cannot be undone
             patch.object(torch.distributions.Distribution, "_validate_args", False),
             patch.object(
                 nn.modules.transformer, "_detect_is_causal_mask", lambda mask, told=None, size=None: bool(told)

@@ -409,6 +409,7 @@ class ModelInfo(google.protobuf.message.Message):
     TARGET_COLUMNS_FIELD_NUMBER: builtins.int
     PREPARATION_FIELD_NUMBER: builtins.int
     CLASS_NAMES_FIELD_NUMBER: builtins.int
+    CAVEATS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it was registered under."""
     version: builtins.str
@@ -473,6 +474,10 @@ class ModelInfo(google.protobuf.message.Message):
     def class_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """If set, a query's label may be one of these or its number, whichever `classes` has."""
 
+    @property
+    def caveats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What every caller must know to read its answers. Each answer carries these as notes."""
+
     def __init__(
         self,
         *,
@@ -499,9 +504,10 @@ class ModelInfo(google.protobuf.message.Message):
         target_columns: collections.abc.Iterable[builtins.str] | None = ...,
         preparation: leaveout.v1.preparation_pb2.Preparation | None = ...,
         class_names: collections.abc.Iterable[builtins.str] | None = ...,
+        caveats: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "distance", b"distance", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "class_names", b"class_names", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall", "regime", b"regime", "rows", b"rows", "state", b"state", "target_columns", b"target_columns", "temperature", b"temperature", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "caveats", b"caveats", "class_names", b"class_names", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall", "regime", b"regime", "rows", b"rows", "state", b"state", "target_columns", b"target_columns", "temperature", b"temperature", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_distance", b"_distance"]) -> typing.Literal["distance"] | None: ...
     @typing.overload
