@@ -51,7 +51,7 @@ def _probes(objective: Objective, numbers: Tensor, count: int) -> Tensor:
 @summed
 def _signed_sums(objective: Objective, numbers: Tensor, count: int) -> list[Tensor]:
     def work(batch: Batch) -> list[Tensor]:
-        signs = seeded_signs(batch.numbers, (1, count), objective.theta)
+        signs = seeded_signs(objective.rows.keys[batch.numbers], (1, count), objective.theta)
         return [term.transposed_times(signs) for term in objective.row_gradients(batch).terms]
 
     return objective.rows.sum(work, objective.row_bytes(), numbers.sort().values)

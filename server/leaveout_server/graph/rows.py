@@ -1,11 +1,13 @@
 """Passes over rows. Each maps over fixed blocks and then sums or merges, pausing between batches."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, TypeVar
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -14,6 +16,16 @@ from leaveout.errors import InvalidArgument, ResourceExhausted
 
 BLOCK_ROWS = 2048
 _SAVE_EVERY_SECONDS = 30.0
+# torch raises OutOfMemoryError only from its GPU allocator. The host's, the driver and CUDA's libraries say these.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "std::bad_alloc",
+    "CUDA error: out of memory",
+    "CUDA driver error: out of memory",
+    "cudaErrorMemoryAllocation",
+    "_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+)
 
 Tensors = dict[str, Tensor]
 T = TypeVar("T")
@@ -84,7 +96,12 @@ Work = Callable[[Batch], Sequence[Tensor]]
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
+_KEYS = weakref.WeakKeyDictionary[RowSource, Tensor]()
 
 
 @dataclass(eq=False)
@@ -128,11 +145,23 @@ class Rows:
     def numbers(self) -> Tensor:
         return torch.arange(len(self), device="cpu")
 
+    @property
+    def keys(self) -> Tensor:
+        """A hash of each row's content, which seeds every random draw so that the rows' order changes none."""
+        if self.source not in _KEYS:
+            row_bytes = 3 * sum(column.nbytes for column in _columns(self.first))
+            keys = np.concatenate(list(self.map(_hashes, row_bytes)))
+            # Copies of a row are numbered, so that they are drawn independently.
+            order = keys.argsort(kind="stable")
+            keys[order] += np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+            _KEYS[self.source] = _mixed(torch.from_numpy(keys))
+        return _KEYS[self.source]
+
     def sample(self, count: int, in_order: bool = True) -> Tensor:
-        """The same random rows every time."""
+        """The same random rows every time, wherever they stand."""
         if count >= len(self) and in_order:
             return self.numbers()
-        numbers = torch.randperm(len(self), generator=torch.Generator().manual_seed(0), device="cpu")[:count]
+        numbers = self.keys.argsort()[:count]
         return numbers.sort().values if in_order else numbers
 
     @cached_property
@@ -234,14 +263,28 @@ def _joined(results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
     return [column[0] if len(column) == 1 else torch.cat(column) for column in zip(*results, strict=True)]
 
 
-def seeded_signs(numbers: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
-    """Random ±1 of `shape` for each row. They depend on its number alone, not on its batch or device."""
+def _columns(batch: Batch) -> list[Tensor]:
+    return [*batch.inputs, *([] if batch.targets is None else [batch.targets]), batch.weights]
+
+
+def _hashes(batch: Batch) -> np.ndarray:
+    octets = [column.cpu().contiguous().numpy().reshape(len(batch), -1).view(np.uint8) for column in _columns(batch)]
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, np.concatenate(octets, 1)), np.uint64).view(np.int64)
+
+
+def _mixed(x: Tensor) -> Tensor:
+    """A hash of each int64."""
+    for multiplier in (0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35, 1):
+        x = (x ^ ((x >> 32) & 0xFFFFFFFF)) * multiplier
+    return x
+
+
+def seeded_signs(seeds: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
+    """Random ±1 of `shape` for each seed. They depend on it alone, not on its batch or device."""
     count = torch.Size(shape).numel()
     places = torch.arange(-(-count // 8), device=like.device)  # each byte of a hash gives a sign
-    mixed = (numbers.to(like.device)[:, None] + 1) * 0x2545F4914F6CDD1D + places * 0x5851F42D4C957F2D
-    for multiplier in (0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35, 1):
-        mixed = (mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) * multiplier
-    return ((mixed.view(torch.int8)[:, :count] >> 7) | 1).to(like.dtype).reshape(len(numbers), *shape)
+    mixed = _mixed((seeds.to(like.device)[:, None] + 1) * 0x2545F4914F6CDD1D + places * 0x5851F42D4C957F2D)
+    return ((mixed.view(torch.int8)[:, :count] >> 7) | 1).to(like.dtype).reshape(len(seeds), *shape)
 
 
 def seeded_normal(*shape: int, like: Tensor) -> Tensor:
