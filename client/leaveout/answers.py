@@ -26,8 +26,10 @@ def joined_tensors(messages: Sequence[Any], field: str) -> np.ndarray | None:
     return np.concatenate([tensors.decode(getattr(message, field)) for message in messages])
 
 
-def origin(provenance: pb.Provenance) -> tuple[str, str, str]:
-    return provenance.version, enum_name(Regime, provenance.regime), provenance.measure
+def origin(first: pb.Provenance, *others: pb.Provenance) -> tuple[str, str, str, tuple[str, ...]]:
+    """The version, regime, measure and notes of an answer, which may have taken several requests."""
+    notes = dict.fromkeys(note for provenance in (first, *others) for note in provenance.notes)
+    return first.version, enum_name(Regime, first.regime), first.measure, tuple(notes)
 
 
 def scores(parts: Sequence[pb.QueryInfluence]) -> np.ndarray:

@@ -145,7 +145,10 @@ class Model:
         timeout: float | None = None,
     ) -> np.ndarray:
         """Every score, as [queries, rows]."""
-        return scoring.as_array(self._score(queries, measure, aggregate, rows, refine, timeout, all_scores=True))
+        found, notes = self._score(queries, measure, aggregate, rows, refine, timeout, all_scores=True), list[str]()
+        scores = scoring.as_array(found, notes)
+        scoring.warn_of(notes)
+        return scores
 
     def score_new(
         self,
@@ -157,9 +160,17 @@ class Model:
         timeout: float | None = None,
     ) -> np.ndarray:
         """The change in each query's measure if a candidate is added to the training rows: [queries, candidates]."""
+        scores, notes = self._score_new(candidates, queries, measure, aggregate, timeout)
+        scoring.warn_of(notes)
+        return scores
+
+    def _score_new(
+        self, candidates: Any, queries: Any, measure: Measure, aggregate: bool, timeout: float | None
+    ) -> tuple[np.ndarray, list[str]]:
         if candidates is None:
             raise InvalidArgument("candidates are missing; pass rows that were not trained on, with their targets")
         attempts, asked = Attempts(self._connection, timeout), list(requests.pieces(queries, self._form))
+        notes = list[str]()
         settings: dict[str, Any] = {
             "model": self._ref,
             "measure": requests.measure(measure),
@@ -176,11 +187,11 @@ class Model:
                     for reply in self._connection.stream(self._stub.ScoreNewRows, request, attempts.timeout)
                 )
 
-            return scoring.as_array(scoring.resumed(ask, 1 if aggregate else len(piece), attempts))
+            return scoring.as_array(scoring.resumed(ask, 1 if aggregate else len(piece), attempts), notes)
 
         pieces = requests.pieces(candidates, self._form, "candidate")
         scores = np.hstack([np.vstack([block(new, piece) for piece in asked]) for new in pieces])
-        return np.average(scores, 0, [len(piece) for piece in asked], keepdims=True) if aggregate else scores
+        return np.average(scores, 0, list(map(len, asked)), keepdims=True) if aggregate else scores, notes
 
     def _leave_out(
         self, rows: RowSet | None, method: str, timeout: float | None, group: pb.Group | None = None
@@ -212,7 +223,7 @@ class Model:
                 undefined |= {piece.first + query: reason for query, reason in sorted(reply.group.undefined.items())}
         parts = [reply.group for reply in replies]
         return GroupEffect(
-            *answers.origin(replies[0].provenance),
+            *answers.origin(*(reply.provenance for reply in replies)),
             rows=np.array(removed.rows if removed else [], dtype=np.int64),
             before=answers.joined((part.before for part in parts), float),
             change=answers.joined((part.change for part in parts), float),

@@ -1,7 +1,7 @@
 """Pieces of HTML. Every string that is not written here is escaped here."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from html import escape
 from importlib import resources
 from typing import Any
@@ -36,6 +36,10 @@ def heading(text: str, level: int) -> str:
 
 def paragraph(text: str, kind: str = "") -> str:
     return f'<p class="{escape(kind)}">{escape(printable(text))}</p>'
+
+
+def notes(texts: Iterable[str]) -> str:
+    return "".join(paragraph(f"Note: {text}", "fair") for text in texts)
 
 
 def side_by_side(*parts: str) -> str:

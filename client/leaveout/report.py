@@ -1,6 +1,5 @@
 """One self-contained page about a model and some queries."""
 
-import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,6 +30,7 @@ _NEUTRAL = {"positive": "Rows that lower it", "negative": "Rows that raise it"}
 @dataclass(frozen=True, repr=False)
 class Report:
     title: str
+    notes: tuple[str, ...]
     _body: str
 
     @property
@@ -48,36 +48,42 @@ class Report:
 
 
 def make_report(model: "Model", queries: Any, top_k: int, measure: Measure, suspects: int, validate: bool) -> Report:
-    info = model.info
-    if isinstance(queries, Iterator):
-        queries = list(queries)  # they are read three times
-    facts = f"{counted(info.rows, 'training row')}, {counted(info.parameters, 'parameter')}"
-    facts += f" [{info.regime}, version {info.version}]"
-    parts = [pages.heading(info.name, 1), pages.paragraph(facts, "note")]
+    info, parts, notes = model.info, list[str](), list[str]()
     if queries is not None:
-        parts += _about_queries(model, queries, top_k, measure)
+        parts += _about_queries(model, queries, top_k, measure, notes)
     if suspects:
         found = model.suspects(suspects, with_rows=True)
         parts += [pages.heading("Suspects", 2), pages.paragraph(found._title(), "note"), pages.rows(found._columns())]
+        notes += found.notes
     if validate:
         parts.append(pages.heading("Can these scores be trusted?", 2))
         try:
-            parts.append(model.validate()._html())
+            checked = model.validate()
+            parts.append(checked._html())
+            notes += checked.notes
         except (InvalidArgument, FailedPrecondition) as error:
             parts.append(pages.paragraph(f"That cannot be checked: {error}", "fair"))
-    return Report(f"leaveout: {info.name}", "".join(parts))
+    facts = f"{counted(info.rows, 'training row')}, {counted(info.parameters, 'parameter')}"
+    facts += f" [{info.regime}, version {info.version}]"
+    distinct = tuple(dict.fromkeys(notes))
+    head = pages.heading(info.name, 1) + pages.paragraph(facts, "note") + pages.notes(distinct)
+    return Report(f"leaveout: {info.name}", distinct, head + "".join(parts))
 
 
-def _about_queries(model: "Model", queries: Any, top_k: int, measure: Measure) -> Iterator[str]:
-    shown = list(itertools.islice(_each_query(model, queries), _MOST_QUERIES + 1))
-    if len(shown) > _MOST_QUERIES:
-        raise InvalidArgument(f"a report shows at most {_MOST_QUERIES} queries; choose some")
+def _about_queries(model: "Model", queries: Any, top_k: int, measure: Measure, notes: list[str]) -> Iterator[str]:
+    """Adds the answers' notes to `notes`."""
+    asked = requests.Pieces()
+    for piece in requests.pieces(queries, model._form):
+        asked.append(piece)
+        if piece.first + len(piece) > _MOST_QUERIES:
+            raise InvalidArgument(f"a report shows at most {_MOST_QUERIES} queries; choose some")
     sides = {
-        select: list(model.influence(queries, top_k=top_k, select=select, measure=measure, with_rows=True))
+        select: list(model.influence(asked, top_k=top_k, select=select, measure=measure, with_rows=True))
         for select in ("positive", "negative")
     }
+    notes += [note for top in sides["positive"] for note in top.notes]
     yield pages.paragraph("A row's score is the change in the query's measure if that row is removed.", "note")
-    for number, query in enumerate(shown):
+    for number, query in enumerate(_each_query(asked)):
         top = sides["positive"][number]
         target = "" if top.target is None else f" for {cell(top.target)}"
         yield pages.heading(f"Query {number}: {top.measure}{target} is {cell(top.value)}", 2) + pages.rows(query)
@@ -94,10 +100,10 @@ def _side(top: Influence, select: str) -> str:
     return pages.rows(columns) if kept.any() else pages.paragraph("None.", "note")
 
 
-def _each_query(model: "Model", queries: Any) -> Iterator[dict[str, Any]]:
+def _each_query(asked: requests.Pieces) -> Iterator[dict[str, Any]]:
     """As a table of one line."""
-    form = model._form
-    for piece in requests.pieces(queries, form):
+    for piece in asked:
+        form = piece.form
         assert piece.rows is not None
         for at in range(len(piece)):
             columns = {name: x[at : at + 1] for name, x in (piece.rows.raw or piece.rows.inputs).items()}

@@ -112,9 +112,13 @@ class Piece:
         )
 
 
+class Pieces(list[Piece]):
+    """Queries that have been read, to be asked about more than once."""
+
+
 def pieces(queries: Any, form: Form, noun: str = "query") -> Iterator[Piece]:
-    if queries is None:
-        yield Piece(None, form)
+    if queries is None or isinstance(queries, Pieces):
+        yield from queries or [Piece(None, form)]
         return
     for rows, place, _ in form.read(stream(queries, form), noun):
         if form.kind == "image" and rows.raw and rows.raw[IMAGE].dtype.kind == "O":

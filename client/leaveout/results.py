@@ -19,6 +19,10 @@ class _Result(Tabular):
     version: str
     regime: str
     measure: str
+    notes: tuple[str, ...]  # what a reader must know: the version's caveats, and remarks on the queries
+
+    def _notes(self) -> tuple[str, ...]:
+        return self.notes
 
     def _origin(self) -> str:
         return f" [{self.regime}, version {self.version}]"
@@ -210,7 +214,7 @@ class Validation(_Result):
             f"{counted(len(self.groups[0]), 'row')}, by {self.method}"
         )
 
-    def as_text(self, most_lines: int = 0) -> str:
+    def _text(self, most_lines: int) -> str:
         return f"{self._title()}\n{self._figures()}{self._origin()}"
 
     def _html(self) -> str:
@@ -225,6 +229,10 @@ class NewRows(Tabular):
     candidates: np.ndarray
     ids: np.ndarray
     scores: np.ndarray
+    notes: tuple[str, ...]
+
+    def _notes(self) -> tuple[str, ...]:
+        return self.notes
 
     def _title(self) -> str:
         return "the change in the queries' mean measure if a candidate is added; for the loss, negative is better"

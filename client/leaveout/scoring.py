@@ -10,7 +10,9 @@ import numpy as np
 from leaveout import answers
 from leaveout.connection import Attempts, Connection
 from leaveout.errors import Error, UndefinedWarning
+from leaveout.notes import NoteWarning
 from leaveout.requests import Piece
+from leaveout.tables import printable
 from leaveout.v1 import influence_service_pb2 as pb
 
 # One query's result, in its parts.
@@ -72,13 +74,20 @@ def scored(
     return resumed(together, 1, attempts)
 
 
-def as_array(results: Iterable[Scored]) -> np.ndarray:
-    """A line for each query. A plain array has no room for the reason for NaN, so that is a warning."""
+def as_array(results: Iterable[Scored], notes: list[str]) -> np.ndarray:
+    """A line for each query. Adds the answer's notes to `notes`, and warns of the reason for any NaN."""
     lines, reasons = [], dict[str, int]()
-    for query, (_, parts) in enumerate(results):
+    for query, (provenance, parts) in enumerate(results):
         lines.append(answers.scores(parts))
+        notes += [note for note in provenance.notes if note not in notes]
         if parts[0].undefined:
             reasons.setdefault(parts[0].undefined, query)
     for reason, query in reasons.items():
         warnings.warn(f"scores of query {query} are NaN: {reason}", UndefinedWarning, stacklevel=3)
     return np.stack(lines)
+
+
+def warn_of(notes: list[str]) -> None:
+    """A plain array has no room for notes."""
+    if notes:
+        warnings.warn("\n".join(map(printable, notes)), NoteWarning, stacklevel=3)

@@ -1,6 +1,6 @@
 """Columns as tables for people."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +31,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def note_lines(notes: Sequence[str]) -> list[str]:
+    return [f"note: {printable(note)}" for note in notes]
+
+
 def shown_lines(count: int, most: int) -> list[int | None]:
     """None stands for those left out."""
     return list(range(count)) if count <= most else [*range(most // 2), None, *range(count - most // 2, count)]
@@ -58,6 +62,9 @@ class Tabular:
     def _origin(self) -> str:
         return ""
 
+    def _notes(self) -> Sequence[str]:
+        return ()
+
     def _columns(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -67,6 +74,9 @@ class Tabular:
         return pandas.DataFrame({name: list(x) if np.ndim(x) > 1 else x for name, x in self._columns().items()})
 
     def as_text(self, most_lines: int = _MOST_LINES) -> str:
+        return "\n".join([self._text(most_lines), *note_lines(self._notes())])
+
+    def _text(self, most_lines: int) -> str:
         return format_table(self._title() + self._origin(), self._columns(), most_lines)
 
     def __repr__(self) -> str:
@@ -80,4 +90,4 @@ class Tabular:
     def _repr_html_(self) -> str:
         from leaveout import pages
 
-        return pages.fragment(self._html())
+        return pages.fragment(pages.notes(self._notes()) + self._html())

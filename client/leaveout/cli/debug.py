@@ -7,7 +7,7 @@ import click
 
 from leaveout.cli.ask import is_readable
 from leaveout.cli.options import FILE_OR_FOLDER, NEW_FILE, Fields, option, with_measure, with_model
-from leaveout.cli.output import Output, with_output
+from leaveout.cli.output import Output, show_notes, with_output
 from leaveout.cli.queries import Queries, from_file, with_queries
 from leaveout.measures import Measure
 
@@ -56,9 +56,9 @@ def score_new(
 
     with queries.read(model, fields) as asked, from_file(model, candidates, fields, "candidate") as new:
         chunks = list(new.chunks)
-        (scores,) = model.score_new(Stream(chunks), asked, measure=measure, aggregate=True)
+        (scores,), notes = model._score_new(Stream(chunks), asked, measure, aggregate=True, timeout=None)
     ids, order = np.array([key for chunk in chunks for key in chunk.ids], object), np.argsort(scores, kind="stable")
-    output.show([NewRows(order, ids[order], scores[order])])
+    output.show([NewRows(order, ids[order], scores[order], tuple(notes))])
 
 
 @click.command()
@@ -86,5 +86,7 @@ def validate(model: "Model", queries: Queries, fields: Fields, output: Output, *
 def report(model: "Model", queries: Queries, fields: Fields, out: Path, no_validate: bool, **options: Any) -> None:
     """Write one HTML page about NAME and some queries."""
     with queries.read(model, fields) as asked:
-        model.report(asked, validate=not no_validate, **options).save(out)
+        page = model.report(asked, validate=not no_validate, **options)
+    page.save(out)
+    show_notes(page.notes)
     click.echo(f"wrote {click.format_filename(out)}")

@@ -51,6 +51,14 @@ def _csv_cells(values: Any) -> list[Any]:
     return [text(x) if isinstance(x, str) else json.dumps(x) if isinstance(x, list) else x for x in plain(values)]
 
 
+def show_notes(notes: Iterable[str]) -> None:
+    """On standard error, for an answer that goes to a file."""
+    from leaveout.tables import note_lines
+
+    for line in note_lines(list(dict.fromkeys(notes))):
+        click.echo(line, err=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Output:
     as_json: bool
@@ -60,9 +68,11 @@ class Output:
         if self.as_json and self.csv_path:
             raise click.UsageError("choose either --json or --csv")
         if self.csv_path:
-            lines = list(_csv_lines(results, per_query))  # an error must not leave half a file
+            results = list(results)  # an error must not leave half a file
+            lines = list(_csv_lines(results, per_query))
             with click.open_file(str(self.csv_path), "w", encoding="utf-8") as file:
                 csv.writer(file, lineterminator="\n").writerows(lines)
+            show_notes(note for result in results for note in result._notes())
             return
         for number, result in enumerate(results):
             if self.as_json:

@@ -1,23 +1,28 @@
 """What every kind of preparation offers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from leaveout.columns import Column
 from leaveout.errors import InvalidArgument, listing
+from leaveout.notes import RowNote
 
 Raw = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where some rows stand among all, for errors."""
+    """Where some rows stand among all, for errors and notes."""
 
     noun: str
     first: int = 0
+    notes: list[RowNote] = field(default_factory=list)
+
+    def note(self, row: int, text: str) -> None:
+        self.notes.append(RowNote(self.noun, self.first + row, text))
 
     def error(self, row: int, problem: str) -> InvalidArgument:
         return InvalidArgument(f"{self.noun} {self.first + row} {problem}")

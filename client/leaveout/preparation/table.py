@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ class TablePreparer:
         parts: list[Any] = []
         for start in range(0, count, self.rows_at_once):
             some = [values[start : start + self.rows_at_once] for values in given]
-            dense = self._dense(some, Place(place.noun, place.first + start))
+            dense = self._dense(some, replace(place, first=place.first + start))
             parts.append(Sparse.from_dense(dense) if self._sparse else dense)
         return {self._name: Sparse.joined(parts) if self._sparse else np.concatenate(parts)}, None
 
@@ -136,11 +136,14 @@ def _one_hot(step: pb.OneHot, origin: _Origin) -> tuple[_Step, list[_Origin]]:
     unknown = step.unknown if step.HasField("unknown") else None
 
     def run(values: np.ndarray, place: Place) -> Sequence[np.ndarray]:
-        found = [slots.get(value if value == value else "", unknown) for value in values.tolist()]
-        if None in found:
-            row = found.index(None)
-            value = "an empty cell" if _is_empty(values)[row] else repr(values.tolist()[row])
-            raise place.error(row, f"has {value} in the column {origin.name!r}; use one of {listing(categories)}")
+        cells = [value if value == value else "" for value in values.tolist()]
+        found = [slots.get(cell, unknown) for cell in cells]
+        for row in (row for row, cell in enumerate(cells) if cell not in slots):
+            shown = "an empty cell" if cells[row] == "" else f"{cells[row]!r:.80}"
+            has = f"has {shown} in the column {origin.name!r}"
+            if unknown is None:
+                raise place.error(row, f"{has}; use one of {listing(categories)}")
+            place.note(row, f"{has}, a category that the model was not fitted on; it is encoded as unknown")
         return list((np.arange(width)[:, None] == np.array(found)).astype(np.float32))
 
     return run, [_Origin(origin.name, False)] * width

@@ -154,20 +154,28 @@ class Provenance(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     REGIME_FIELD_NUMBER: builtins.int
     MEASURE_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The version that answered."""
     regime: leaveout.v1.data_pb2.Regime.ValueType
     """What the answer describes."""
     measure: builtins.str
     """The measure that was used, such as "loss" or "output[0]"."""
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What a reader of this message must know: ModelInfo.caveats, and then remarks on the rows that were sent,
+        such as a category that the model has never seen. Show them with the answer.
+        """
+
     def __init__(
         self,
         *,
         version: builtins.str = ...,
         regime: leaveout.v1.data_pb2.Regime.ValueType = ...,
         measure: builtins.str = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["measure", b"measure", "regime", b"regime", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["measure", b"measure", "notes", b"notes", "regime", b"regime", "version", b"version"]) -> None: ...
 
 global___Provenance = Provenance
 

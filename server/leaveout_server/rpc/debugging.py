@@ -41,11 +41,12 @@ class DebuggingCalls:
             raise InvalidArgument(f"the threshold must be a finite number, not {request.threshold}")
         most, reply = requests.positive(request, "max_rows"), pb.FindSmallestFlipResponse
         served = self._catalog.served(request.model, context.is_active)
-        question = self._calls.run("decode", requests.question(request, served, "margin"), context)
+        pose, notes = requests.question(request, served, "margin")
+        question = self._calls.run("decode", pose, context)
         found = yield from self._calls.long(
             "smallest_flip", lambda: smallest_flip(served.engine, question, request.threshold, most), context, reply
         )
-        responses = Responses(served, packed=False)
+        responses = Responses(served, packed=False, notes=notes)
         for part in responses.flip(found):
             yield reply(provenance=responses.provenance(question.name), flip=part)
 
@@ -55,13 +56,14 @@ class DebuggingCalls:
         if not request.HasField("candidates"):
             raise InvalidArgument("candidates are missing; send rows that were not trained on, with their targets")
         served = self._catalog.served(request.model, context.is_active)
-        block, ask = served.contents.queries(request.candidates, "candidate"), requests.question(request, served)
+        block = requests.examples(request.candidates, served, "candidate")
+        ask, notes = requests.question(request, served)
         question = self._calls.run("score_new", lambda: ask().mean() if request.aggregate else ask(), context)
 
         def begin() -> Iterator[Influences]:
             return score_new(served.engine, question, served.rows_of(block, noun="candidate"))
 
-        responses, done = Responses(served, request.packed), 0
+        responses, done = Responses(served, request.packed, notes=[*notes, *block.notes]), 0
         for found in self._calls.batches("score_new", begin, context):
             for response in responses.influences(found, done, question.name):
                 yield pb.ScoreNewRowsResponse(response=response)
@@ -76,7 +78,7 @@ class DebuggingCalls:
             return validate(served.engine, choice, served.rows_of(block) if block else None, plan)
 
         found = yield from self._calls.long("validate", work, context, pb.ValidateResponse)
-        provenance = Responses(served, packed=False).provenance(found.measure)
+        provenance = Responses(served, packed=False, notes=block.notes if block else ()).provenance(found.measure)
         for rows, predicted, actual in zip(found.groups, found.predicted, found.actual, strict=True):
             group = pb.ValidatedGroup(rows=rows.tolist(), predicted=predicted.tolist(), actual=actual.tolist())
             yield pb.ValidateResponse(provenance=provenance, group=group)

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from grpc import ServicerContext
 
 from leaveout.errors import InvalidArgument
+from leaveout.notes import RowNote
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1.influence_service_pb2_grpc import InfluenceServiceServicer
 from leaveout_server.analysis.groups import Group
@@ -45,19 +47,26 @@ class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
             question = ask(served.engine, choice, served.rows_of(block) if block else None)
             return question.mean() if request.aggregate else question
 
-        return _streamed(request, served, *(answer or self._scored(served, pose, options, context)))
+        measure, results = answer or self._scored(served, pose, options, context)
+        if block and not (request.aggregate or request.all_scores):
+            own = defaultdict(list)
+            for note in block.notes:
+                own[note.row - block.first].append(note)
+            return _streamed(request, served, measure, results, own=own)
+        return _streamed(request, served, measure, results, block.notes if block else ())
 
     def AggregateInfluence(
         self, messages: Iterator[pb.AggregateInfluenceRequest], context: ServicerContext
     ) -> Iterator[pb.AggregateInfluenceResponse]:
         first = next(messages, pb.AggregateInfluenceRequest()).request
         served = self._catalog.served(first.model, context.is_active)
-        options, mean = requests.options(first, served), RunningMean(served.engine)
+        options, mean, notes = requests.options(first, served), RunningMean(served.engine), list[RowNote]()
         for request in itertools.chain([first], (message.request for message in messages)):
             request.measure.CopyFrom(first.measure)
-            pose = requests.question(request, served)
+            pose, own = requests.question(request, served)
+            notes += own
             self._calls.run("score", lambda: mean.add(pose()), context)  # noqa: B023
-        for response in _streamed(first, served, *self._scored(served, mean.question, options, context)):
+        for response in _streamed(first, served, *self._scored(served, mean.question, options, context), notes):
             yield pb.AggregateInfluenceResponse(response=response)
 
     def _scored(
@@ -107,9 +116,10 @@ class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
             raise InvalidArgument("a group needs its rows")
         method, numbers = requests.method(request.method), requests.row_numbers(request.rows, served.contents)
         asked = request.group.HasField("queries") or request.group.HasField("measure")
-        question = self._calls.run("decode", requests.question(request.group, served), context) if asked else None
+        pose, notes = requests.question(request.group, served)
+        question = self._calls.run("decode", pose, context) if asked else None
         group = self._calls.run("group", lambda: Group(served.engine, numbers, method), context)
-        provenance, done = responses.provenance(question.name if question else ""), 0
+        provenance, done = responses.provenance(question.name if question else "", notes), 0
         if question is None:
             yield Reply(provenance=provenance, group=pb.GroupEffect(method=pb.Method.ValueType(group.method.value)))
         else:
@@ -124,9 +134,15 @@ class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
 
 
 def _streamed(
-    request: pb.ScoreInfluenceRequest, served: Served, measure: str, results: Iterable[Influences]
+    request: pb.ScoreInfluenceRequest,
+    served: Served,
+    measure: str,
+    results: Iterable[Influences],
+    notes: Sequence[RowNote] = (),
+    own: dict[int, list[RowNote]] | None = None,
 ) -> Iterator[pb.ScoreInfluenceResponse]:
-    responses, done = Responses(served, request.packed, request.with_rows), 0
+    """Every result carries `notes`, and each query's its `own`."""
+    responses, done = Responses(served, request.packed, request.with_rows, notes), 0
     for found in results:
-        yield from responses.influences(found, done, measure)
+        yield from responses.influences(found, done, measure, own)
         done += len(found)

@@ -1,6 +1,6 @@
 """Checks the parts of a request, and turns them into the engine's terms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from google.protobuf.message import Message
 
 from leaveout.errors import InvalidArgument
+from leaveout.notes import RowNote
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1.data_pb2 import Examples, RowSet
 from leaveout_server.analysis.influence import Options
@@ -16,7 +17,7 @@ from leaveout_server.analysis.removal import Method
 from leaveout_server.index.base import Select
 from leaveout_server.runtime.build import Served
 from leaveout_server.runtime.contents import Contents
-from leaveout_server.storage.blocks import Block
+from leaveout_server.runtime.examples import Queries
 
 _DEFAULT_TOP_K = 10
 _SELECTS = {
@@ -91,11 +92,22 @@ class Asking(Protocol):
     def HasField(self, field_name: Any) -> bool: ...
 
 
-def queries(request: Asking, served: Served) -> Block | None:
-    return served.contents.queries(request.queries) if request.HasField("queries") else None
+def examples(sent: Examples, served: Served, noun: str = "query") -> Queries:
+    contents = served.contents
+    return contents.signature.queries(sent, contents.blocks[0].targets, contents.preparer, noun)
 
 
-def question(request: Asking, served: Served, default: MeasureChoice = None) -> Callable[[], Question]:
-    """Decodes the queries here, and returns the rest of the work for the compute thread."""
+def queries(request: Asking, served: Served) -> Queries | None:
+    return examples(request.queries, served) if request.HasField("queries") else None
+
+
+def question(
+    request: Asking, served: Served, default: MeasureChoice = None
+) -> tuple[Callable[[], Question], Sequence[RowNote]]:
+    """Decodes the queries here. Returns the rest of the work, for the compute thread, and the notes on them."""
     choice, block = measure_choice(request.measure), queries(request, served)
-    return lambda: ask(served.engine, default if choice is None else choice, served.rows_of(block) if block else None)
+
+    def pose() -> Question:
+        return ask(served.engine, default if choice is None else choice, served.rows_of(block) if block else None)
+
+    return pose, block.notes if block else ()

@@ -1,11 +1,12 @@
 """Turns the engine's results into messages of about 1 MiB."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from leaveout import tensors
+from leaveout.notes import RowNote, summary
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout_server.analysis.flips import Flip
 from leaveout_server.analysis.groups import GroupEffects
@@ -25,27 +26,35 @@ def pieces(count: int, item_bytes: int) -> Iterator[slice]:
 
 
 class Responses:
-    def __init__(self, served: Served, packed: bool, with_rows: bool = False) -> None:
+    def __init__(self, served: Served, packed: bool, with_rows: bool = False, notes: Iterable[RowNote] = ()) -> None:
+        self._notes = [*served.info.caveats, *summary(notes)]
         self._served, self._packed, self._with_rows = served, packed, with_rows
         self._records, self._id_bytes = Records(served.contents, packed), served.contents.longest_id
 
-    def provenance(self, measure: str) -> pb.Provenance:
-        return pb.Provenance(version=self._served.info.version, regime=self._served.info.regime, measure=measure)
+    def provenance(self, measure: str, own: Iterable[RowNote] = ()) -> pb.Provenance:
+        info, notes = self._served.info, self._notes + summary(own)
+        return pb.Provenance(version=info.version, regime=info.regime, measure=measure, notes=notes)
 
     def _entry_bytes(self, rows: np.ndarray) -> int:
         """The most that one of these rows takes in a list of them."""
         return 14 + self._id_bytes + (self._records.largest(np.unique(rows)) if self._with_rows else 0)
 
-    def influences(self, found: Influences, first_query: int, measure: str) -> Iterator[pb.ScoreInfluenceResponse]:
+    def influences(
+        self, found: Influences, first_query: int, measure: str, notes: Mapping[int, Sequence[RowNote]] | None = None
+    ) -> Iterator[pb.ScoreInfluenceResponse]:
+        """A query that has `notes` of its own shares no message with others."""
         entry_bytes = 8 if found.rows is None else self._entry_bytes(found.rows)
         entry_bytes += 0 if found.token_scores is None else 8 * found.token_scores.shape[2]
-        message, size = pb.ScoreInfluenceResponse(provenance=self.provenance(measure)), 0
+        message, size, noted = pb.ScoreInfluenceResponse(), 0, None
         for query, scores in enumerate(found.scores):
+            own = notes.get(first_query + query) if notes else None
             for piece in pieces(len(scores), entry_bytes):
                 part_bytes = len(scores[piece]) * entry_bytes + _REASON_BYTES
-                if size and size + part_bytes > _MESSAGE_BYTES:
+                if size and (size + part_bytes > _MESSAGE_BYTES or own is not noted):
                     yield message
-                    message, size = pb.ScoreInfluenceResponse(provenance=self.provenance(measure)), 0
+                    size = 0
+                if not size:
+                    message, noted = pb.ScoreInfluenceResponse(provenance=self.provenance(measure, own or ())), own
                 size += part_bytes
                 result = message.results.add(
                     query=first_query + query,

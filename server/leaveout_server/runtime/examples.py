@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from leaveout import tensors
 from leaveout.columns import Column, Pixels, Sparse
 from leaveout.errors import InvalidArgument, listing
 from leaveout.limits import MOST_QUERIES, MOST_ROW_ELEMENTS
+from leaveout.notes import RowNote
 from leaveout.preparation.base import Place, Preparer
 from leaveout.rows import LABELS
 from leaveout.v1.data_pb2 import Examples
@@ -16,6 +18,11 @@ from leaveout.v1.model_service_pb2 import Input
 from leaveout_server.storage.blocks import Block, Padding
 
 _TOO_MANY = f"a request may hold {MOST_QUERIES:,} queries at most; send them in several"
+
+
+@dataclass(frozen=True)
+class Queries(Block):
+    notes: Sequence[RowNote] = ()
 
 
 class Signature:
@@ -87,7 +94,7 @@ class Signature:
 
     def queries(
         self, examples: Examples, training_targets: Column | None, preparer: Preparer | None, noun: str
-    ) -> Block:
+    ) -> Queries:
         place = Place(noun, max(0, min(examples.first, 2**60)))
         if any(tensor.shape[:1] > [MOST_QUERIES] for tensor in (*examples.inputs.values(), *examples.raw.values())):
             raise InvalidArgument(_TOO_MANY)
@@ -106,9 +113,9 @@ class Signature:
             inputs[LABELS], targets = _as_numbers(targets, np.dtype(np.int64), "the labels"), None
         block = self.arrange(inputs, targets, noun)
         labels = None if targets is None else self._like_training(targets, training_targets, place)
-        block = Block(block.inputs, labels, first=place.first)
-        self._check_finite(block, place)
-        return block
+        queries = Queries(block.inputs, labels, first=place.first, notes=place.notes)
+        self._check_finite(queries, place)
+        return queries
 
     def _prepared(
         self, examples: Examples, preparer: Preparer | None, place: Place
