@@ -44,6 +44,8 @@ class _Written:
 class Spool:
     """A Column. With a `filler`, pieces may differ in their second axis, and are padded to the longest."""
 
+    pad_left = False
+
     def __init__(self, file: SpoolFile, first: np.ndarray, filler: Any, what: str) -> None:
         self._file, self._filler, self._what = file, filler, what
         self._starts, self._pieces = [0], list[list[_Written]]()
@@ -80,7 +82,7 @@ class Spool:
             own = Texts(*map(self._file.read, piece))[low:high] if piece[1:] else self._file.read(piece[0], low, high)
             place = rows[first + low - start : first + high - start]
             if own.shape != place.shape:
-                place[:, own.shape[1] :] = self._filler
-                place = place[:, : own.shape[1]]
+                place[...] = self._filler
+                place = place[:, place.shape[1] - own.shape[1] :] if self.pad_left else place[:, : own.shape[1]]
             place[...] = own
         return rows

@@ -80,21 +80,28 @@ def for_module(
 ) -> TrainingRows:
     config, keywords = getattr(module, "config", None), _keywords(module)
     generative = loss in ("causal_lm", "seq2seq_lm")
-    preparation, definition, fillers = Preparation(), b"", {}
+    two_sided = loss == "seq2seq_lm" or (generative and getattr(config, "is_encoder_decoder", False))
+    preparation, definition, fillers, sees_padding = Preparation(), b"", {}, False
     preparer: Preparer | None = None
     if tokenizer is not None and images is not None:
         raise InvalidArgument("a model takes either `tokenizer` or `images`, not both")
     if tokenizer is not None:
-        from leaveout.export.tokenizer import describe_tokenizer
+        from leaveout.export.padding import idle_sides
+        from leaveout.export.tokenizer import PROBES, describe_tokenizer
         from leaveout.preparation.text import TextPreparer
 
-        description, definition = describe_tokenizer(tokenizer, config, max_length)
+        description, definition = describe_tokenizer(tokenizer, config, max_length, two_sided)
         preparation.text.CopyFrom(description)
         offered = [IDS, MASK] + [TYPES] * (TYPES in getattr(tokenizer, "model_input_names", [TYPES]))
         names = [name for name in offered if name in (keywords or ())] if IDS in (keywords or ()) else [ONLY_INPUT]
-        kind = "seq2seq_lm" if getattr(config, "is_encoder_decoder", False) else "causal_lm"
-        preparer = TextPreparer(description, definition, names, kind if generative else "")
+        kind = "seq2seq_lm" if two_sided else "causal_lm" if generative else ""
+        preparer = TextPreparer(preparation.text, definition, names, kind)
         fillers = preparer.fillers
+        idle, per_token = idle_sides(module, preparer.probe(PROBES[0]), fillers)
+        sees_padding = ("left" if description.pad_left else "right") not in idle
+        # Padding on the right can be cut off. Tags must stay where the caller lined them up.
+        if len(idle) == 2 and MASK in names and (generative or not per_token):
+            preparation.text.pad_left = False
     elif max_length is not None:
         raise InvalidArgument("max_length cuts text, so it needs a `tokenizer`")
     elif images is not None:
@@ -115,7 +122,11 @@ def for_module(
             raise InvalidArgument("with `images`, pass files or uint8 pixels; these rows are already floats")
         return _prepared(rows, place, preparer) if preparer and rows.raw else rows
 
-    rows = _gathered(itertools.starmap(prepared, form.read(source, _NOUN)), fillers)
+    rows = _gathered(
+        itertools.starmap(prepared, form.read(source, _NOUN)), fillers, preparation.text.pad_left, two_sided
+    )
+    if sees_padding:
+        preparation.text.width = next(iter(rows.inputs.values())).shape[1]
     worded = rows.targets is not None and rows.targets.dtype.kind == "O"
     names = list(form.class_names or (source.classes if worded and listed is None else ()))
     labels = np.array(names) if names and worded else None if names else listed
@@ -180,14 +191,21 @@ class _Gatherer:
         else:
             self._spool.append(self._array(column))
 
-    def whole(self) -> Column:
+    def whole(self, pad_left: bool = False) -> Column:
         if self._sparse:
             return Sparse.joined(self._sparse)
+        self._spool.pad_left = pad_left
         return replace(self._first, stored=self._spool) if isinstance(self._first, Pixels) else self._spool
 
 
-def _gathered(pieces: Iterable[Rows], fillers: Mapping[str, int] | None = None) -> Rows:
-    """Joins chunks. Labels and ids stay in memory; everything larger goes to a temporary file."""
+def _gathered(
+    pieces: Iterable[Rows], fillers: Mapping[str, int] | None = None, pad_left: bool = False, two_sided: bool = False
+) -> Rows:
+    """Joins chunks. Labels and ids stay in memory; everything larger goes to a temporary file.
+
+    Narrow chunks are padded on the left with `pad_left`, or if any mask shows padding there. The labels of a
+    `two_sided` model never are.
+    """
     rest = iter(pieces)
     first, second = next(rest), next(rest, None)
     if second is None:
@@ -209,13 +227,18 @@ def _gathered(pieces: Iterable[Rows], fillers: Mapping[str, int] | None = None) 
                     gatherers[name].add(column)
             if targets and rows.targets is not None:
                 targets.add(rows.targets)
+            if masked and len(rows.inputs[MASK].shape) == 2:
+                ends = rows.inputs[MASK][:][:, [0, -1]] != 0
+                pad_left = pad_left or bool((ends[:, 1] & ~ends[:, 0]).any())
             indexes.append(rows.index)
             count += len(rows)
             bar.update(len(rows))
-    labels = targets.whole() if targets else None
+    labels = targets.whole(pad_left and not two_sided) if targets else None
     return replace(
         first,
-        inputs={name: gatherer.whole() for name, gatherer in inputs.items()},
+        inputs={
+            name: gatherer.whole(pad_left and not name.startswith("decoder_")) for name, gatherer in inputs.items()
+        },
         raw={name: gatherer.whole() for name, gatherer in raw.items()},
         targets=labels[:] if labels is not None and len(labels.shape) == 1 else labels,
         index=None if first.index is None else np.concatenate(indexes),

@@ -4,18 +4,54 @@ A branch on a length is traced down one arm only, and shows just in the conditio
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import sympy
 import torch
+import torch.nn.functional as F
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 
+from leaveout.export.one_row import OneRow
+from leaveout.export.tokenizer import stated_positions
 from leaveout.v1.model_service_pb2 import Length
 
 
 def could_be_sequence(row: torch.Tensor) -> bool:
     """Token ids and masks are [1, length]; sequences of vectors are [1, length, width]."""
     return row.ndim == 3 or (row.ndim == 2 and not row.is_floating_point())
+
+
+class _SpareEntries(TorchFunctionMode):
+    """Notes, for each lookup, how many entries its table has beyond the last one used."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: list[int] = []
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is F.embedding:
+            self.counts.append(len(arguments[1]) - 1 - int(arguments[0].max()))
+        return function(*arguments, **(keywords or {}))
+
+
+def most_positions(model: OneRow, row: Sequence[torch.Tensor], varied: Sequence[bool]) -> int | None:
+    """The longest that the `varied` inputs can be, by the model's config and by its tables of positions."""
+
+    def spare(length: int) -> list[int]:
+        # The largest values are a real token, which is not masked.
+        same = (x.amax(1, True).repeat_interleave(length, 1) if own else x for x, own in zip(row, varied, strict=True))
+        with torch.no_grad(), _SpareEntries() as entries:
+            model(*same)
+        return entries.counts
+
+    example = row[varied.index(True)]
+    length, stated = example.shape[1], stated_positions(getattr(model.model, "config", None))
+    limits = [stated] if length <= stated and not example.is_floating_point() else []
+    with suppress(Exception):  # it takes no such rows
+        limits += [length + now for now, before in zip(spare(length), spare(length - 1), strict=True) if now < before]
+    return min(limits, default=None)
 
 
 def traced_lengths(program: ExportedProgram, names: Sequence[str]) -> dict[str, Length]:

@@ -1,6 +1,5 @@
 """A torch module as a graph of one row, checked against the module itself."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,14 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from leaveout.errors import InvalidArgument, first_line
+from leaveout.errors import InvalidArgument
 from leaveout.export.exported import Exported, input_specs, matching
 from leaveout.export.functions import Function, add_measures
-from leaveout.export.lengths import could_be_sequence, traced_lengths
+from leaveout.export.lengths import could_be_sequence, most_positions, traced_lengths
 from leaveout.export.losses import add_loss
+from leaveout.export.one_row import OneRow, private_copy, row_of
+from leaveout.export.precision import Widened
 from leaveout.export.serialise import serialise
 from leaveout.export.tracing import differ, gradients, output_position, plain_torch, runner, trace
-from leaveout.rows import LABELS, MASK, Rows
+from leaveout.rows import IDS, LABELS, MASK, Rows
 from leaveout.v1 import model_service_pb2 as pb
 
 _SEARCHED_ROWS = 4096
@@ -41,96 +42,6 @@ def _scored(module: nn.Module, globs: str | Iterable[str] | None, aliases: Mappi
     return names
 
 
-def _private_copy(module: nn.Module, scored: Sequence[str]) -> nn.Module:
-    """On the CPU and in evaluation mode. Frozen weights, which may be most of memory, are shared."""
-    memo: dict[int, Any] = {}
-    for name, parameter in module.named_parameters():
-        if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
-            raise InvalidArgument(f"the parameter {name!r} holds no values; load or train the model first")
-        if name in scored and not parameter.is_floating_point():
-            raise InvalidArgument(f"the parameter {name!r} is {parameter.dtype}; only floats can be scored")
-        memo[id(parameter)] = nn.Parameter(parameter.detach().to("cpu", copy=name in scored), name in scored)
-    for part in module.modules():
-        for value in [*vars(part).values(), *part.buffers(recurse=False)]:
-            if isinstance(value, Tensor):
-                memo.setdefault(id(value), value.detach().to("cpu", copy=True))
-    try:
-        private = copy.deepcopy(module, memo).eval()
-    except Exception as error:
-        raise InvalidArgument(f"the module cannot be copied: {first_line(error)}; remove that attribute") from error
-    for part in private.modules():
-        if hasattr(getattr(part, "config", None), "use_cache"):
-            part.config.use_cache = False  # type: ignore[union-attr]
-        if getattr(getattr(part, "config", None), "_experts_implementation", None) and hasattr(part, "num_experts"):
-            part.config._experts_implementation = "batched_mm"  # type: ignore[union-attr]
-    return private
-
-
-class _OneRow(nn.Module):
-    """Takes inputs by position, and returns a tensor whose first axis counts the rows."""
-
-    def __init__(self, model: nn.Module, keywords: Sequence[str] | None) -> None:
-        super().__init__()
-        self.model, self.keywords = model, keywords
-        self.squeezed = self.doubled = False
-
-    def plain(self, *inputs: Tensor) -> Tensor:
-        named = dict(zip(self.keywords, inputs, strict=True)) if self.keywords else {}
-        if LABELS in named:
-            model: Any = self.model
-            named["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=named.pop(LABELS))
-        result = self.model(**named) if named else self.model(*inputs)
-        output = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
-        if not isinstance(output, Tensor):
-            raise InvalidArgument(
-                f"the module returns {type(result).__name__}; wrap it so that it returns a tensor, or has .logits"
-            )
-        return output
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        if self.doubled:
-            return self.plain(*(torch.cat([x, x]) for x in inputs))[:1]
-        return self.plain(*inputs)[None] if self.squeezed else self.plain(*inputs)
-
-    def settle(self, sample: Sequence[Tensor]) -> Tensor:
-        """Works out how to run one row, and returns the first row's outputs."""
-        try:
-            with torch.no_grad():
-                together = self.plain(*sample)
-        except InvalidArgument:
-            raise
-        except Exception as error:
-            shapes = ", ".join(f"{x.dtype} {list(x.shape[1:])}" for x in sample)
-            raise InvalidArgument(
-                f"the module fails on rows of {shapes}: {first_line(error)}. Pass them as its forward takes them"
-            ) from error
-        if together.shape[:1] != sample[0].shape[:1]:
-            raise InvalidArgument(
-                f"the module gives outputs {list(together.shape)} for {len(sample[0])} rows; "
-                "its first axis must count the rows"
-            )
-        with torch.no_grad():
-            try:
-                shape = self.plain(*_row(sample, 0)).shape
-            except Exception:  # such as a squeeze() that takes the rows' axis with it
-                shape = None
-            self.squeezed = shape == together.shape[1:]
-            self.doubled = not self.squeezed and shape != together[:1].shape
-            alone = torch.cat([self(*_row(sample, row)) for row in range(len(together))])
-            if differ(alone, together, floor=1e-3):
-                if differ(self.plain(*sample), together):
-                    raise InvalidArgument("the module is random in evaluation mode; make that follow `self.training`")
-                raise InvalidArgument(
-                    "a row's outputs depend on the other rows of its batch, so it has no loss of its own; "
-                    "check for BatchNorm without running statistics, or a sequence layer without batch_first=True"
-                )
-        return alone[:1]
-
-
-def _row(sample: Sequence[Tensor], number: int) -> list[Tensor]:
-    return [x[number : number + 1].clone() for x in sample]
-
-
 def _sample(rows: Rows, dtype: torch.dtype) -> list[Tensor]:
     """The first row, the last, and one with much padding."""
     mask = rows.inputs.get(MASK)
@@ -139,7 +50,7 @@ def _sample(rows: Rows, dtype: torch.dtype) -> list[Tensor]:
     return [x.to(dtype) if x.is_floating_point() else x for x in chosen]
 
 
-def _agrees(graph: Callable[..., Tensor], row_model: _OneRow, inputs: Sequence[Tensor]) -> str | None:
+def _agrees(graph: Callable[..., Tensor], row_model: OneRow, inputs: Sequence[Tensor]) -> str | None:
     """Says what differs, if anything does."""
     named = {name: p for name, p in row_model.model.named_parameters() if p.requires_grad}
     found, expected = (run(*(x.clone() for x in inputs)) for run in (graph, row_model))
@@ -151,8 +62,8 @@ def _agrees(graph: Callable[..., Tensor], row_model: _OneRow, inputs: Sequence[T
     return next((f"the gradient of {name!r}" for name in changed), None)
 
 
-def _trace(row_model: _OneRow, sample: Sequence[Tensor]) -> ExportedProgram:
-    row = _row(sample, 0)
+def _trace(row_model: OneRow, sample: Sequence[Tensor]) -> ExportedProgram:
+    row = row_of(sample, 0)
     lengths = {x.shape[1] for x in row if could_be_sequence(x)} - {1}
     dynamic = [{1: Dim.AUTO} if x.ndim > 1 and x.shape[1] in lengths else {} for x in row]
     try:
@@ -164,12 +75,14 @@ def _trace(row_model: _OneRow, sample: Sequence[Tensor]) -> ExportedProgram:
 
 
 def _checked_lengths(
-    program: ExportedProgram, row_model: _OneRow, sample: Sequence[Tensor], names: Sequence[str]
+    program: ExportedProgram, row_model: OneRow, sample: Sequence[Tensor], names: Sequence[str]
 ) -> dict[str, pb.Length]:
     lengths = traced_lengths(program, names)
 
     def holds_at(group: pb.Length, size: int) -> bool:
-        cut = [x[:, :size] if lengths.get(name) is group else x for name, x in zip(names, _row(sample, 0), strict=True)]
+        cut = [
+            x[:, :size] if lengths.get(name) is group else x for name, x in zip(names, row_of(sample, 0), strict=True)
+        ]
         try:
             with torch.no_grad():
                 return not differ(runner(program)(*cut), row_model(*cut))
@@ -178,18 +91,25 @@ def _checked_lengths(
 
     for group in {id(length): length for length in lengths.values()}.values():
         if not holds_at(group, max(3, group.minimum)):
-            return {}
+            lengths = {}
+            break
         # Tracing rules out any size of 1, a length less one included, whether or not that matters.
         while 1 < group.minimum <= 3 and holds_at(group, group.minimum - 1):
             group.minimum -= 1
+        varied = [lengths.get(name) is group for name in names]
+        if (most := most_positions(row_model, row_of(sample, 0), varied)) and most < (group.maximum or most + 1):
+            group.maximum = most
+    if IDS in names and not lengths and (ids := sample[names.index(IDS)]).ndim == 2:
+        only = pb.Length(minimum=ids.shape[1], maximum=ids.shape[1])  # so that other lengths are refused as such
+        return {name: only for name, x in zip(names, sample, strict=True) if x.shape == ids.shape and name != LABELS}
     return lengths
 
 
 def _padding_is_idle(
-    row_model: _OneRow, sample: Sequence[Tensor], lengths: Mapping[str, pb.Length], per_token: bool
+    row_model: OneRow, sample: Sequence[Tensor], lengths: Mapping[str, pb.Length], per_token: bool
 ) -> bool:
     """Whether the most padded row gives the same outputs without its padding."""
-    row, limits = dict(zip(row_model.keywords or (), _row(sample, 1), strict=True)), lengths[MASK]
+    row, limits = dict(zip(row_model.keywords or (), row_of(sample, 1), strict=True)), lengths[MASK]
     if row[MASK].ndim != 2 or not row[MASK].any():
         return False
     length = max(int(row[MASK][0].nonzero()[-1]) + 1, limits.minimum)
@@ -218,24 +138,27 @@ def export_module(
             raise InvalidArgument("an encoder-decoder needs rows of ({'input_ids': …}, labels)")
         loss, rows = "seq2seq_lm", replace(rows, inputs={**rows.inputs, LABELS: rows.targets}, targets=None)
     with plain_torch(), torch.random.fork_rng(devices=[]):
-        private = _private_copy(module, scored)
+        private = private_copy(module, scored)
         named = dict(private.named_parameters())
-        row_model = _OneRow(private, list(rows.inputs) if rows.by_keyword else None)
+        row_model = OneRow(private, list(rows.inputs) if rows.by_keyword else None)
         sample = _sample(rows, next(p.dtype for p in named.values() if p.is_floating_point()))
-        outputs = row_model.settle(sample)
+        with (widened := Widened(private)):
+            outputs = row_model.settle(sample)
         program = _trace(row_model, sample)
-        for row in (1, 2):
-            if what := _agrees(runner(program), row_model, _row(sample, row)):
-                raise InvalidArgument(
-                    f"exporting the module changes {what}; a custom autograd.Function or a gradient hook is the "
-                    "usual cause, so write that step with ordinary torch operators"
-                )
-        lengths = _checked_lengths(program, row_model, sample, list(rows.inputs))
-
-        if MASK in lengths and _padding_is_idle(row_model, sample, lengths, loss == "causal_lm"):
-            lengths[MASK].mask = MASK  # the inputs of one length share this message
-
         held: dict[str, Any] = {name: named[name].detach() for name in scored}
+        for name in scored:  # a gradient has its parameter's type
+            named[name].data = held[name].to(widened.dtype)
+        with widened:
+            for row in (1, 2):
+                if what := _agrees(runner(program), row_model, row_of(sample, row)):
+                    raise InvalidArgument(
+                        f"exporting the module changes {what}; a custom autograd.Function or a gradient hook is the "
+                        "usual cause, so write that step with ordinary torch operators"
+                    )
+            lengths = _checked_lengths(program, row_model, sample, list(rows.inputs))
+            if MASK in lengths and _padding_is_idle(row_model, sample, lengths, loss == "causal_lm"):
+                lengths[MASK].mask = MASK  # the inputs of one length share this message
+
         graph = serialise(program, {id(p): name for name, p in named.items()}, "constant", held)
         spec = pb.ModelSpec(graph=graph, inputs=input_specs(rows, lengths), parameters=scored)
         exported = Exported(spec, held, rows, weights, {a: name for a, name in aliases.items() if name in scored})

@@ -5,7 +5,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from leaveout.errors import InvalidArgument, first_line
+from leaveout.export.scans import scan, scans_stood_in
 
 _TURN = threading.RLock()
 _RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
@@ -72,13 +73,13 @@ class _Traced(nn.Module):
         self.inner = inner
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        with _StandIns():
+        with _StandIns(), scans_stood_in(self.inner):
             return self.inner(*inputs)
 
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Gradients on; fused paths that hide operators, and checks that read a tensor's values, off.
+    """Gradients on, on the CPU; autocast, fused paths that hide operators, and checks that read values, off.
 
     These settings and torch.export's own are shared by the whole process, so threads take turns.
     """
@@ -88,7 +89,9 @@ def plain_torch() -> Iterator[None]:
         for change in (
             torch.inference_mode(False),
             torch.enable_grad(),
-            patch.object(torch.backends.opt_einsum, "is_available", lambda: False),  # its `flags` cannot be undone
+            torch.autocast("cpu", enabled=False),
+            nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
+            patch.object(torch.backends.opt_einsum, "enabled", False),  # its `flags` cannot be undone
             patch.object(torch.distributions.Distribution, "_validate_args", False),
             patch.object(
                 nn.modules.transformer, "_detect_is_causal_mask", lambda mask, told=None, size=None: bool(told)
@@ -167,6 +170,8 @@ def _restore_operators(module: torch.fx.GraphModule) -> None:
                 with part.graph.inserting_before(node):
                     source = part.graph.call_function(torch.ops.aten.type_as.default, (node.args[1], node.args[0]))
                 node.target, node.args = torch.ops.aten.expand_as.default, (source, node.args[0])
+            elif node.target is torch.ops.leaveout.scan.default:
+                node.target = scan
             elif node.target is torch.ops.leaveout.recurrent.default:
                 kind, x, state, parameters, (has_biases, layers, bidirectional, batch_first) = node.args
                 node.target = getattr(torch.ops.aten, kind).input

@@ -13,6 +13,7 @@ from leaveout.rows import CHAT, COMPLETION, IDS, IGNORED, LABELS, MASK, TEXT, TY
 from leaveout.v1.preparation_pb2 import TextPreparation
 
 _FIELDS = {IDS: "ids", MASK: "attention_mask", TYPES: "type_ids"}
+_WIDEST = 2**20
 
 
 def _load(definition: bytes) -> Any:
@@ -47,8 +48,10 @@ class TextPreparer:
     ) -> None:
         self._description, self._loss, self._widths = description, loss, widths or {}
         self._fields = {name: _FIELDS.get(name, "ids") for name in names if name != LABELS}
-        if list(self._fields.values()).count("ids") != 1 or description.max_length < 0:
+        if list(self._fields.values()).count("ids") != 1:
             raise InvalidArgument(f"a model with a tokenizer can take only the inputs {', '.join(_FIELDS)}")
+        if description.max_length < 0 or not 0 <= description.width <= _WIDEST:
+            raise InvalidArgument("a text's max_length and width must be 0 or more, and its width at most 2**20")
         self.fillers = {name: description.pad_id * (field == "ids") for name, field in self._fields.items()}
         self.tokenizer = _load(definition)
         self.tokenizer.no_padding()
@@ -85,18 +88,53 @@ class TextPreparer:
             if names != [TEXT, COMPLETION]:
                 raise InvalidArgument("an encoder-decoder takes (prompts, completions)")
             encodings = self._encode(_strings(raw, TEXT, [1]).tolist(), place)
-            labels = [np.array(own.ids) for own in self._encode(_strings(raw, COMPLETION, [1]).tolist(), place)]
+            labels = self._labels(_strings(raw, COMPLETION, [1]).tolist(), place)
         elif names == [TEXT]:
             texts = _strings(raw, TEXT, [1, 2] if raw[TEXT].shape[1:] == (2,) else [1]).tolist()
             encodings = self._encode([own if isinstance(own, str) else tuple(own) for own in texts], place)
+            if self._loss == "causal_lm" and MASK not in self._fields:  # nothing else would mark the padding
+                labels = [np.array([IGNORED, *own.ids[1:]]) for own in encodings]
         else:
             raise InvalidArgument("completions and chats are for a language model, with loss='causal_lm'")
+        width = self._width(list(map(len, encodings)), place)
         inputs: dict[str, Column] = {
-            name: padded([getattr(own, field) for own in encodings], self.fillers[name], self._widths.get(name, 0))
+            name: self._padded([getattr(own, field) for own in encodings], self.fillers[name], width)
             for name, field in self._fields.items()
         }
-        width = self._widths.get(LABELS, 0) if self._loss == "seq2seq_lm" else next(iter(inputs.values())).shape[1]
-        return inputs, None if labels is None else padded(labels, IGNORED, width)
+        if labels is not None and self._loss == "seq2seq_lm":
+            return inputs, padded(labels, IGNORED, self._widths.get(LABELS, 0))
+        return inputs, None if labels is None else self._padded(labels, IGNORED, width)
+
+    def _labels(self, texts: Sequence[str], place: Place) -> list[np.ndarray]:
+        """An encoder-decoder's, with the special tokens of the target language."""
+        description = self._description
+        if not description.HasField("label_tokens"):
+            return [np.array(own.ids) for own in self._encode(texts, place)]
+        before, after = description.label_tokens.before, description.label_tokens.after
+        room = max(1, description.max_length - len(before) - len(after)) if description.truncate else None
+        kept = slice(-room, None) if room and description.keep_end else slice(room)
+        return [np.array([*before, *own.ids[kept], *after]) for own in self._encode(texts, place, special_tokens=False)]
+
+    def _width(self, lengths: Sequence[int], place: Place) -> int:
+        own, longest = self._description.width, max(lengths)
+        if 0 < own < longest > min(lengths):
+            raise place.error(
+                lengths.index(longest),
+                f"has {longest} tokens, so the rows beside it would be padded beyond the usual {own}, which changes "
+                f"this model's outputs; pass it on its own, or register with max_length={own}",
+            )
+        return max(own, longest, *(self._widths.get(name, 0) for name in self._fields))
+
+    def _padded(self, rows: Sequence[Any], filler: int, width: int) -> np.ndarray:
+        if self._description.pad_left:
+            return padded([row[::-1] for row in rows], filler, width)[:, ::-1].copy()
+        return padded(rows, filler, width)
+
+    def probe(self, text: str) -> dict[str, list[int]]:
+        """The inputs for the first few tokens of a text."""
+        encoding = self.tokenizer.encode(text)
+        row = {name: getattr(encoding, field)[:6] for name, field in self._fields.items()}
+        return row | ({LABELS: encoding.ids[:6]} if self._loss == "seq2seq_lm" else {})
 
     def decode(self, inputs: Mapping[str, np.ndarray]) -> list[str]:
         ids = next(inputs[name] for name, field in self._fields.items() if field == "ids")

@@ -218,7 +218,7 @@ global___OneHot = OneHot
 
 @typing.final
 class TextPreparation(google.protobuf.message.Message):
-    """Rows are padded on the right."""
+    """Rows are tokenised, and padded to one length."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -245,6 +245,9 @@ class TextPreparation(google.protobuf.message.Message):
     KEEP_END_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    PAD_LEFT_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    LABEL_TOKENS_FIELD_NUMBER: builtins.int
     tokenizer: builtins.str
     """A blob holding a tokenizer in the JSON format of Hugging Face's `tokenizers`."""
     pad_id: builtins.int
@@ -257,9 +260,17 @@ class TextPreparation(google.protobuf.message.Message):
     """Cut off their start, rather than their end."""
     chat_template: builtins.str
     """The Jinja template with which clients turn chats into text. The server never runs it."""
+    pad_left: builtins.bool
+    """Pad rows at their start, rather than their end. An encoder-decoder's labels are always padded at their end."""
+    width: builtins.int
+    """The length to which rows are padded, if the model's outputs depend on their padding; or 0."""
     @property
     def special_tokens(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The template's variables, such as "eos_token"."""
+
+    @property
+    def label_tokens(self) -> global___SpecialTokens:
+        """The special tokens of an encoder-decoder's labels. Left out, they are the tokenizer's own."""
 
     def __init__(
         self,
@@ -271,10 +282,40 @@ class TextPreparation(google.protobuf.message.Message):
         keep_end: builtins.bool = ...,
         chat_template: builtins.str = ...,
         special_tokens: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        pad_left: builtins.bool = ...,
+        width: builtins.int = ...,
+        label_tokens: global___SpecialTokens | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chat_template", b"chat_template", "keep_end", b"keep_end", "max_length", b"max_length", "pad_id", b"pad_id", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["label_tokens", b"label_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chat_template", b"chat_template", "keep_end", b"keep_end", "label_tokens", b"label_tokens", "max_length", b"max_length", "pad_id", b"pad_id", "pad_left", b"pad_left", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "truncate", b"truncate", "width", b"width"]) -> None: ...
 
 global___TextPreparation = TextPreparation
+
+@typing.final
+class SpecialTokens(google.protobuf.message.Message):
+    """The tokens that are added to a text, such as the one that names its language."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    @property
+    def before(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Put before the text."""
+
+    @property
+    def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Put after the text."""
+
+    def __init__(
+        self,
+        *,
+        before: collections.abc.Iterable[builtins.int] | None = ...,
+        after: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before"]) -> None: ...
+
+global___SpecialTokens = SpecialTokens
 
 @typing.final
 class ImagePreparation(google.protobuf.message.Message):

@@ -56,6 +56,8 @@ def declaration(operator: str) -> Declaration:
     namespace, packet, *overload = operator.split(".")
     if packet == "getitem":  # on a tensor it would be indexing without a bounds check
         return Declaration([Parameter("items", TENSORS), Parameter("position", "int")], TENSOR)
+    if operator == "python.scan":
+        return Declaration([Parameter("decay", TENSOR), Parameter("inputs", TENSOR)], TENSOR)
     if namespace == "python":
         others = (Parameter("another number", NUMBER, required=False) for _ in range(7))
         return Declaration([Parameter("a number", NUMBER), *others], NUMBER)

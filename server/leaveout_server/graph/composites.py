@@ -14,6 +14,7 @@ from torch import Tensor
 
 from leaveout.errors import InvalidArgument
 from leaveout_server.graph.execution import Execution, Window
+from leaveout_server.graph.limits import MOST_KERNEL_CALLS, check_at_most
 
 Sizes = Sequence[int]
 
@@ -207,6 +208,16 @@ def _select_scatter(run: Execution, x: Tensor, source: Tensor, dim: int, index: 
     return x.slice_scatter(source.unsqueeze(dim), dim, index, index + 1)
 
 
+def _scan(run: Execution, decay: Tensor, inputs: Tensor) -> Tensor:
+    """Along the first axis, every state[t] = decay[t] state[t - 1] + inputs[t], from a state of 0."""
+    check_at_most(len(inputs), MOST_KERNEL_CALLS, "steps in one scan")
+    states = [torch.zeros_like(inputs[0])]
+    for factor, added in zip(decay.expand_as(inputs), inputs, strict=True):
+        states.append(torch.addcmul(added, factor, states[-1]))
+    run.saw(result := torch.stack(states[1:]))  # backward keeps the states too
+    return result
+
+
 def reduce(losses: Tensor, reduction: int) -> Tensor:
     """Applies ATen's code for a loss's reduction: none, mean or sum."""
     return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
@@ -249,6 +260,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten.slice_scatter.default": _slice_scatter,
     "aten.bilinear.default": _bilinear,
     **{f"aten.{name}.{other}_mode": _divide for name in ("div", "divide") for other in ("Tensor", "Scalar")},
+    "python.scan": _scan,
     "aten.cdist.default": _distances,
     "aten.binary_cross_entropy.default": _binary_cross_entropy,
     # Strides under vmap are not those that the graph was traced with.
