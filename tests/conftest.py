@@ -1,3 +1,7 @@
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 import redis
 import torch
@@ -5,6 +9,13 @@ import torch
 import leaveout
 from leaveout_server.storage.embedded import EmbeddedRedis
 from servers import Process
+
+
+def pytest_configure():
+    """Without a Redis, servers would quietly cache on disk, and the tests would not try what they say."""
+    os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools/programs/bin")
+    if not (shutil.which("redis-server") or shutil.which("valkey-server")):
+        raise pytest.UsageError("the tests need redis-server or valkey-server; `make test` installs one")
 
 
 @pytest.fixture(autouse=True)

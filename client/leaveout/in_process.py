@@ -23,7 +23,7 @@ class _LocalClient(Client):
 def local(store: str | os.PathLike[str] | None = None, redis: str | None = None, device: str = "auto") -> Client:
     """Starts a server that only this user can reach, and returns its client. Closing the client stops it.
 
-    By default the store is temporary and the Redis is embedded.
+    By default the store is temporary, and the cache is a Redis from PATH or else a temporary folder.
     """
     with needs_extra("server"):
         from leaveout_server.rpc.server import Config, Server

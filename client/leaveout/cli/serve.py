@@ -26,8 +26,14 @@ _GIBIBYTES = click.FloatRange(1e-6)
     type=click.Path(file_okay=False, path_type=Path),
     help="The folder that holds registered models and their rows.",
 )
-@option("--redis", help="The URL of a Redis, or of a Cluster's node. Without one, an embedded Redis is started.")
+@option("--redis", help="The URL of a Redis, or of a Cluster's node. Without one, PATH's is started, if it has one.")
 @option("--redis-password", help="Its password, unless the URL has it.")
+@option(
+    "--cache-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder on local disk, for what Redis cannot take. [default: $TMPDIR or /var/tmp]",
+)
+@option("--cache-size", type=_GIBIBYTES, help="The most to keep there, in GiB. [default: half of the free space]")
 @option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @option("--memory", type=_GIBIBYTES, help="The device's budget in GiB. [default: 80% of a GPU, half of RAM]")
 @option("--token", help="Bearer tokens that may do everything, separated by commas.")
@@ -46,6 +52,7 @@ _GIBIBYTES = click.FloatRange(1e-6)
 @option("--log-level", default="info", type=click.Choice(["info", "warning", "error"]), help="info logs each call.")
 def serve(
     memory: float | None,
+    cache_size: float | None,
     max_upload: float,
     drain_seconds: float,
     log_format: str | None,
@@ -61,8 +68,8 @@ def serve(
 
     logs.configure(log_level, log_format == "json" if log_format else not sys.stderr.isatty())
     process.tune()
-    budget = None if memory is None else int(memory * 2**30)
-    config = Config(memory=budget, max_upload=int(max_upload * 2**30), **settings)
+    budget, on_disk = (None if size is None else int(size * 2**30) for size in (memory, cache_size))
+    config = Config(memory=budget, cache_size=on_disk, max_upload=int(max_upload * 2**30), **settings)
     stop, signalled = threading.Event(), threading.Event()  # any rank's signal sets the first
     world = join_world(config, stop)
 

@@ -1,9 +1,10 @@
 """Puts the server together."""
 
 import ipaddress
+import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,9 +25,11 @@ from leaveout_server.runtime.device import choose_device, host_bytes
 from leaveout_server.runtime.metrics import Metrics
 from leaveout_server.runtime.ranks.follower import Follower
 from leaveout_server.runtime.ranks.leader import Leader
-from leaveout_server.runtime.ranks.world import World, world_size
+from leaveout_server.runtime.ranks.world import World, place_on_node, world_size
+from leaveout_server.runtime.shelf import key_of
 from leaveout_server.runtime.upkeep import Upkeep
 from leaveout_server.storage.cache import Cache
+from leaveout_server.storage.disk_cache import DiskCache
 from leaveout_server.storage.embedded import EmbeddedRedis
 from leaveout_server.storage.store import Store
 
@@ -39,6 +42,8 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 ]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class Config:
     max_calls: int = 128
     max_upload: int = 2**40
     keep_versions: int | None = None
+    cache_dir: Path | None = None
+    cache_size: int | None = None
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -100,6 +107,28 @@ def _start(server: grpc.Server, address: str, credentials: grpc.ServerCredential
     return f"{host}:{port}" if host else address
 
 
+def _open_cache(config: Config, store: Store, metrics: Metrics, stack: ExitStack) -> Cache:
+    ranks_here = place_on_node()[1]
+    disk = DiskCache(config.cache_dir, config.cache_size and config.cache_size // ranks_here)
+    metrics.disk_cache.set_function(lambda: disk.bytes)
+    url, password = config.redis, config.redis_password
+    if not url:
+        try:
+            url, password = stack.enter_context(closing(EmbeddedRedis(host_bytes() // 4))).url, None
+        except Unavailable as error:
+            log.info(f"caching on local disk, as {error}", extra={"fields": {"folder": str(disk.parent)}})
+    cache = Cache(
+        url,
+        lambda kind: metrics.redis_faults.labels(kind).inc(),
+        password,
+        disk,
+        exists=lambda prefix: store.has(key_of(prefix)),
+        ranks=world_size(),
+        most_pending_bytes=host_bytes() // 16 // ranks_here,
+    )
+    return stack.enter_context(closing(cache))
+
+
 class Server:
     """Serves from the moment it is made until `close`."""
 
@@ -127,17 +156,8 @@ class Server:
             self._running = stack.pop_all()
 
     def _open_catalog(self, config: Config, leader: Leader | None, stack: ExitStack) -> Catalog:
-        store, url = Store(config.store), config.redis
-        if not url:
-            embedded = EmbeddedRedis(host_bytes() // 4)
-            stack.callback(embedded.close)
-            url = embedded.url
-        cache = Cache(
-            url,
-            lambda kind: self.metrics.redis_faults.labels(kind).inc(),
-            config.redis_password if config.redis else None,
-        )
-        stack.callback(cache.close)
+        store = Store(config.store)
+        cache = _open_cache(config, store, self.metrics, stack)
         catalog = Catalog(store, cache, self.device, self.metrics, config.keep_versions, leader)
         stack.callback(catalog.close)
         return catalog
@@ -198,5 +218,7 @@ def join_world(config: Config, stop: threading.Event) -> World | None:
 
 def follow(config: Config, world: World) -> None:
     """The whole life of a rank other than 0."""
-    cache = Cache(config.redis or "", lambda _: None, config.redis_password)
-    Follower(world, Store(config.store), cache, choose_device(config.device, config.memory), Metrics()).follow()
+    store, metrics = Store(config.store), Metrics()
+    with ExitStack() as stack:
+        cache = _open_cache(config, store, metrics, stack)
+        Follower(world, store, cache, choose_device(config.device, config.memory), metrics).follow()

@@ -50,10 +50,11 @@ class Metrics:
         )
         self.ranks = Gauge("leaveout_ranks", "Processes that share each model.", registry=registry)
         self.redis_up = Gauge("leaveout_redis_up", "1 if Redis answers.", registry=registry)
+        self.disk_cache = Gauge("leaveout_disk_cache_bytes", "What the cache holds on local disk.", registry=registry)
         self.store_bytes = Gauge(
             "leaveout_store_bytes", "The store's disk: free, and in all.", ["state"], registry=registry
         )
-        for tier in ("device", "redis"):
+        for tier in ("device", "redis", "disk"):
             for result in ("hit", "miss"):
                 self.lookups.labels(tier, result)
         for kind in ("unreachable", "refused", "incomplete"):

@@ -16,15 +16,19 @@ from leaveout_server.storage.store import Key
 
 T = TypeVar("T")
 
-_LEASE_POLL_SECONDS = 0.25
+_LEASE_POLL_SECONDS, _ROOM_POLL_SECONDS = 0.25, 0.01
 
 
 def prefix_of(key: Key) -> str:
     return f"{key.name}:{key.version}:"
 
 
+def key_of(prefix: str) -> Key:
+    return Key(*prefix.split(":")[:2])
+
+
 class CacheShelf:
-    """Talks to Redis on `helpers`, so that the compute thread serves others meanwhile."""
+    """Reads and serialises on `helpers`, so that the compute thread serves others meanwhile."""
 
     def __init__(self, cache: Cache, key: Key, device: torch.device, helpers: Executor, metrics: Metrics) -> None:
         self._cache, self._prefix, self._device = cache, prefix_of(key), device
@@ -42,7 +46,7 @@ class CacheShelf:
         finally:
             self._building = False
             if self._give_back:
-                self._aside("cache_write", self._give_back)
+                self._give_back()
 
     def _take_lease(self) -> None:
         compute = compute_thread()
@@ -63,11 +67,12 @@ class CacheShelf:
         return found
 
     def _get(self, name: str) -> Tensors | None:
+        tier = self._cache.tier_of(self._prefix + name)
         arrays = self._aside(
             "cache_read",
             lambda: (data := self._cache.get(self._prefix + name)) and safetensors.numpy.load(data),
         )
-        self._metrics.lookups.labels("redis", "hit" if isinstance(arrays, dict) else "miss").inc()
+        self._metrics.lookups.labels(tier, "hit" if isinstance(arrays, dict) else "miss").inc()
         if not isinstance(arrays, dict):
             return None
         self.in_use.add(self._prefix + name)
@@ -77,7 +82,11 @@ class CacheShelf:
         self.computed = True
         self.in_use.add(self._prefix + name)
         arrays = {part: tensor.cpu().contiguous().numpy() for part, tensor in tensors.items()}
-        self._aside("cache_write", lambda: self._cache.put(self._prefix + name, safetensors.numpy.save(arrays)))
+        data = self._aside("cache_write", lambda: safetensors.numpy.save(arrays))
+        # When too much is waiting to be written, an answer goes on without keeping its value, and a build slows down.
+        while not self._cache.put(self._prefix + name, data) and compute_thread().patience:
+            compute_thread().sleep(_ROOM_POLL_SECONDS)
+            compute_thread().pause()
 
     def drop(self, name: str) -> None:
         self.in_use.discard(self._prefix + name)
@@ -89,4 +98,4 @@ class CacheShelf:
 
     def tidy(self) -> None:
         """Frees what was dropped, and what belonged to a preconditioner that has since been replaced."""
-        self._aside("cache_write", lambda: self._cache.drop(self._prefix, keep=self.in_use))
+        self._cache.tidy(self._prefix, frozenset(self.in_use))

@@ -1,176 +1,252 @@
-"""The Redis cache. It holds only what can be computed again, so every fault is just a miss.
+"""The cache: Redis, and a folder on local disk for what Redis cannot take. Every fault is just a miss.
 
-A value is stored in chunks under its own checksum, and its manifest is written last.
+One thread makes all changes, in the order in which they were asked for. So a lease is given back only after what was
+computed under it has been written, and no write can overtake a deletion.
 """
 
-import json
 import logging
+import queue
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import redis
-import xxhash
-from redis.backoff import NoBackoff
-from redis.exceptions import ClusterError, LockError, RedisClusterException
-from redis.retry import Retry
+from leaveout_server.storage.disk_cache import DiskCache, prefix_in
+from leaveout_server.storage.redis_cache import RedisCache
 
-from leaveout.errors import InvalidArgument
+_UPKEEP_SECONDS = 1.0
+_RETRY_SECONDS = 60.0  # after Redis has refused a value that was on its way back from the disk
 
-# Raise this whenever the meaning or layout of anything cached changes.
-FORMAT = 3
-LEASE_SECONDS = 10.0
-_CHUNK_BYTES = 2 * 2**20
-_CHUNKS_AT_ONCE = 16
-_REST_SECONDS = 5.0
-_UNREACHABLE = (redis.ConnectionError, redis.TimeoutError, RedisClusterException, ClusterError)
+_NO_REDIS = "there is no Redis, so the cache is on this server's disk; install redis-server, or give a Redis URL"
+_OVERFLOW = "part of the cache is on this server's disk, as Redis had no room for it or was away"
+_NO_ROOM = "the disk has no room for part of the cache, which is computed again when needed; raise --cache-size"
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def _key(name: str) -> str:
-    return f"leaveout:{FORMAT}:{name}"
+@dataclass
+class _Version:
+    """Where this process has put or found one version's values, by name, with their sizes."""
+
+    shared: dict[str, int] = field(default_factory=dict)
+    shared_bytes: int = 0
+    local: dict[str, int] = field(default_factory=dict)
+    evicted: set[str] = field(default_factory=set)  # Redis has lost these once, so they get a copy on disk too
+    notes: set[str] = field(default_factory=set)  # that have been logged
+
+    def forget(self, name: str) -> None:
+        self.shared_bytes -= self.shared.pop(name, 0)
+        self.local.pop(name, None)
+
+    def place(self, name: str, size: int, shared: bool) -> None:
+        self.forget(name)
+        (self.shared if shared else self.local)[name] = size
+        self.shared_bytes += size * shared
 
 
 class Cache:
-    def __init__(self, url: str, on_fault: Callable[[str], None], password: str | None = None) -> None:
-        self._url, self._on_fault = url, on_fault
-        self._options: dict[str, Any] = {"socket_connect_timeout": 1, "socket_timeout": 5, "password": password}
-        try:
-            self._node = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **self._options)
-            self._node.connection_pool.connection_class(**self._node.connection_pool.connection_kwargs)
-        except (TypeError, ValueError, redis.RedisError):
-            raise InvalidArgument("the Redis URL must look like redis://host:6379/0, rediss://… or unix://…") from None
-        self._connected: Any = None
-        self._resting_until, self._lock = 0.0, threading.Lock()
-
-    def _redis(self) -> Any:
-        """The node itself, or the Cluster that it belongs to."""
-        with self._lock:
-            if self._connected is None:
-                clustered = False
-                with suppress(redis.exceptions.NoPermissionError):
-                    clustered = self._node.info("cluster").get("cluster_enabled")  # type: ignore[assignment]
-                cluster: Any = redis.RedisCluster
-                self._connected = (
-                    cluster.from_url(self._url, retry=Retry(NoBackoff(), 2), **self._options)
-                    if clustered
-                    else self._node
-                )
-            return self._connected
-
-    def _attempt(self, action: Callable[[Any], T]) -> T | None:
-        if time.monotonic() < self._resting_until:
-            return None
-        try:
-            return action(self._redis())
-        except redis.AuthenticationError as error:
-            self._resting_until = time.monotonic() + _REST_SECONDS
-            self._fault("refused", error)
-        except _UNREACHABLE as error:
-            # Waiting out a timeout for every chunk would stall the build.
-            self._resting_until = time.monotonic() + _REST_SECONDS
-            self._fault("unreachable", error)
-        except redis.RedisError as error:
-            self._fault("refused", error)
-        return None
-
-    def _fault(self, kind: str, error: Exception) -> None:
-        log.warning("computing without Redis", extra={"fields": {"fault": kind, "error": type(error).__name__}})
-        self._on_fault(kind)
+    def __init__(
+        self,
+        url: str | None,
+        on_fault: Callable[[str], None],
+        password: str | None = None,
+        disk: DiskCache | None = None,
+        *,
+        exists: Callable[[str], bool] = lambda prefix: True,
+        ranks: int = 1,
+        most_pending_bytes: int = 2**28,
+    ) -> None:
+        """`exists` says whether a prefix's version is still stored, and `ranks` how many processes cache each."""
+        self._redis = RedisCache(url, on_fault, password) if url else None
+        self._disk, self._exists, self._ranks = disk or DiskCache(), exists, ranks
+        self._lock = threading.RLock()
+        self._versions: defaultdict[str, _Version] = defaultdict(_Version)
+        self._pending: dict[str, bytes] = {}
+        self._pending_bytes, self._most_pending_bytes = 0, most_pending_bytes
+        self._changes: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._retry_at = 0.0
+        self._writer = threading.Thread(target=self._make_changes, name="leaveout-cache", daemon=True)
+        self._writer.start()
 
     def is_up(self) -> bool:
-        return bool(self._attempt(lambda client: client.ping()))
+        return bool(self._redis and self._redis.is_up())
+
+    def tier_of(self, name: str) -> str:
+        return "redis" if self._redis and name not in self._disk else "disk"
+
+    def notes(self, prefix: str) -> list[str]:
+        """What a user should know about where a version is cached."""
+        version = self._versions.get(prefix) or _Version()
+        on_disk = version.local or prefix in self._disk.prefixes()
+        where = [_NO_REDIS] if not self._redis else [_OVERFLOW] if on_disk else []
+        return where + [_NO_ROOM] * (_NO_ROOM in version.notes)
 
     def get(self, name: str) -> bytes | None:
-        return self._attempt(lambda client: self._get(client, _key(name)))
-
-    def _get(self, client: Any, key: str) -> bytes | None:
-        manifest = client.get(key)
-        if manifest is None:
-            return None
-        try:
-            checksum, count = json.loads(manifest)
-            chunks = []
-            for start in range(0, count, _CHUNKS_AT_ONCE):
-                pipeline = client.pipeline(transaction=False)
-                for number in range(start, min(count, start + _CHUNKS_AT_ONCE)):
-                    pipeline.get(f"{key}#{checksum}:{number}")
-                chunks += pipeline.execute()
-                if chunks[-1] is None:
-                    break
-            data = b"".join(chunks)
-            if xxhash.xxh3_128_hexdigest(data) != checksum:
-                raise ValueError("checksum")
-        except (TypeError, ValueError) as error:
-            self._fault("incomplete", error)
-            return None
+        data = self._pending.get(name)
+        if data is None:
+            data = self._disk.get(name)
+        if data is not None or not self._redis:
+            return data
+        data = self._redis.get(name)
+        with self._lock:
+            if data is not None:
+                self._versions[prefix_in(name)].place(name, len(data), shared=True)
+            elif self._redis.reachable and (version := self._versions.get(prefix_in(name))) and name in version.shared:
+                version.evicted.add(name)
         return data
 
-    def put(self, name: str, data: bytes) -> None:
-        self._attempt(lambda client: _put(client, _key(name), data))
+    def put(self, name: str, data: bytes) -> bool:
+        """Never waits. Takes the value, which can be read at once, unless too much is waiting to be written."""
+        with self._lock:
+            if self._pending and self._pending_bytes + len(data) > self._most_pending_bytes:
+                return False
+            self._cancel(name)
+            self._pending[name] = data
+            self._pending_bytes += len(data)
+            version = self._versions[prefix_in(name)]
+            version.forget(name)
+            version.place(name, len(data), self._fits_redis(version, len(data)))
+        self._later(lambda: self._write(name))
+        return True
 
-    def drop(self, prefix: str, keep: Collection[str] = ()) -> bool:
-        """Removes every value whose name starts with `prefix`, except those named in `keep`. Says whether it could."""
+    def drop(self, prefix: str) -> bool:
+        """Removes a version's values, and says whether Redis's have gone too."""
+        self._forget(prefix, ())
+        return self._later(lambda: self._remove(prefix, ())).result()
 
-        def sweep(client: Any) -> bool:
-            kept = {_key(name).encode() for name in keep}
-            for key in client.scan_iter(match=f"leaveout:*:{prefix}*", count=2000):
-                if key.partition(b"#")[0] not in kept and key.split(b":", 2)[2].startswith(prefix.encode()):
-                    client.unlink(key)
-            return True
-
-        return bool(self._attempt(sweep))
+    def tidy(self, prefix: str, keep: Collection[str]) -> None:
+        """Removes a version's other values, without waiting."""
+        self._forget(prefix, keep)
+        self._later(lambda: self._remove(prefix, keep))
 
     def is_leased(self, name: str) -> bool:
-        return bool(self._attempt(lambda client: client.exists(f"leaveout-lease:{name}")))
+        return bool(self._redis and self._redis.is_leased(name))
 
-    def lease(self, name: str) -> Callable[[], None] | None:
-        """Takes the right to compute something, and returns how to give it back; or None if another holds it.
-
-        It lapses if this process dies or hangs. Without Redis nothing can be shared, so everyone has the right.
-        """
-
-        def take(client: Any) -> tuple[Any, bool]:
-            lock = client.lock(f"leaveout-lease:{name}", LEASE_SECONDS, thread_local=False)
-            return lock, lock.acquire(blocking=False)
-
-        lock, taken = self._attempt(take) or (None, True)
-        if not taken or lock is None:
-            return (lambda: None) if taken else None
-        returned = threading.Event()
-
-        def hold() -> None:
-            # A lease that was flushed or evicted is taken again; at worst two replicas do the same work.
-            while not returned.wait(LEASE_SECONDS / 4):
-                self._attempt(lambda _: lock.reacquire() if lock.owned() else lock.acquire(blocking=False))
-            self._attempt(lambda _: _release(lock))
-
-        holder = threading.Thread(target=hold, name="leaveout-lease", daemon=True)
-        holder.start()
-
-        def give_back() -> None:
-            returned.set()
-            holder.join()
-
-        return give_back
+    def lease(self, name: str) -> Callable[[], object] | None:
+        """As `RedisCache.lease`. Giving it back does not wait, and takes effect after the writes before it."""
+        give_back = self._redis.lease(name) if self._redis else lambda: None
+        return None if give_back is None else lambda: self._later(give_back)
 
     def close(self) -> None:
-        for client in filter(None, (self._connected, self._node)):
-            client.close()
+        """Finishes the writes to Redis first."""
+        with self._lock:
+            for name in [name for version in self._versions.values() for name in version.local]:
+                self._cancel(name)
+        self._changes.put(None)
+        self._writer.join()
+        self._disk.close()
+        if self._redis:
+            self._redis.close()
 
+    def _fits_redis(self, version: _Version, size: int) -> bool:
+        """A Redis that evicts takes everything, but an index larger than it would push out its own first chunks."""
+        redis = self._redis
+        return bool(redis and redis.reachable and version.shared_bytes + size <= redis.capacity / self._ranks)
 
-def _put(client: Any, key: str, data: bytes) -> None:
-    checksum, view = xxhash.xxh3_128_hexdigest(data), memoryview(data)
-    starts = range(0, len(data), _CHUNK_BYTES)
-    for number, start in enumerate(starts):
-        client.set(f"{key}#{checksum}:{number}", view[start : start + _CHUNK_BYTES])
-    client.set(key, json.dumps([checksum, len(starts)]))
+    def _cancel(self, name: str) -> None:
+        self._pending_bytes -= len(self._pending.pop(name, b""))
 
+    def _forget(self, prefix: str, keep: Collection[str]) -> None:
+        with self._lock:
+            version = self._versions[prefix]
+            for name in {*version.shared, *version.local}.difference(keep):
+                self._cancel(name)
+                version.forget(name)
+            if not keep:
+                del self._versions[prefix]
 
-def _release(lock: Any) -> None:
-    with suppress(LockError):  # it had lapsed
-        lock.release()
+    def _later(self, change: Callable[[], T]) -> Future[T]:
+        done = Future[T]()
+        self._changes.put((change, done))
+        return done
+
+    # The rest runs on the writer's thread.
+
+    def _make_changes(self) -> None:
+        upkeep_at = time.monotonic() + _UPKEEP_SECONDS
+        while True:
+            if time.monotonic() >= upkeep_at:
+                self._later(self._upkeep)
+                upkeep_at = time.monotonic() + _UPKEEP_SECONDS
+            try:
+                queued = self._changes.get(timeout=_UPKEEP_SECONDS)
+            except queue.Empty:
+                continue
+            if queued is None:
+                return
+            change, done = queued
+            try:
+                done.set_result(change())
+            except Exception as error:
+                log.exception("a change to the cache failed")
+                done.set_exception(error)
+
+    def _write(self, name: str) -> None:
+        prefix = prefix_in(name)
+        with self._lock:
+            if (data := self._pending.get(name)) is None:
+                return
+            version = self._versions[prefix]
+            for_redis = name in version.shared
+        try:
+            shared = bool(for_redis and self._redis and self._redis.put(name, data))
+            if shared and name not in version.evicted:
+                self._disk.remove(name)
+            elif not self._disk.put(name, data):
+                self._log_once(prefix, version, _NO_ROOM)
+            elif self._redis:
+                self._log_once(prefix, version, _OVERFLOW)
+            with self._lock:
+                if self._pending.get(name) is data:
+                    version.place(name, len(data), shared)
+        finally:
+            with self._lock:
+                if self._pending.get(name) is data:
+                    self._cancel(name)
+        self._follow_deletion(prefix)
+
+    def _log_once(self, prefix: str, version: _Version, note: str) -> None:
+        if note not in version.notes:
+            version.notes.add(note)
+            log.warning(note, extra={"fields": dict(zip(("name", "version"), prefix.split(":"), strict=False))})
+
+    def _remove(self, prefix: str, keep: Collection[str]) -> bool:
+        self._disk.drop(prefix, keep)
+        return not self._redis or self._redis.drop(prefix, keep)
+
+    def _follow_deletion(self, prefix: str) -> None:
+        """Another process deletes from the store and then from Redis, so this finds any write that came too late."""
+        if not self._exists(prefix):
+            self._forget(prefix, ())
+            self._remove(prefix, ())
+
+    def _upkeep(self) -> None:
+        for prefix in self._disk.prefixes():
+            self._follow_deletion(prefix)
+        with self._lock:
+            overflowing = [prefix for prefix, version in self._versions.items() if version.local]
+        if overflowing and time.monotonic() >= self._retry_at and self.is_up():
+            for prefix in overflowing:
+                self._move_to_redis(prefix)
+                self._follow_deletion(prefix)
+
+    def _move_to_redis(self, prefix: str) -> None:
+        """Shares what the disk took while Redis was away or full, as long as nothing else waits."""
+        with self._lock:
+            version = self._versions.get(prefix) or _Version()
+            sizes = dict(version.local)
+        for name, size in sizes.items():
+            if not (self._redis and self._changes.empty() and self._fits_redis(version, size)):
+                return
+            data = self._disk.get(name)
+            if data is not None and not self._redis.put(name, data):
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
+                return
+            with self._lock:
+                if name in version.local and name not in self._pending:
+                    version.forget(name) if data is None else version.place(name, size, shared=True)
+            self._disk.remove(name)
