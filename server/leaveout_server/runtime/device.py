@@ -1,5 +1,7 @@
 """The device, and how much of its memory the server may use."""
 
+import logging
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,15 +9,16 @@ import psutil
 import torch
 
 from leaveout.errors import InvalidArgument
+from leaveout_server.runtime import cgroups
 from leaveout_server.runtime.ranks.world import place_on_node
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_DRIVER_FILE = Path("/dev/nvidiactl")
+
+log = logging.getLogger(__name__)
 
 
 def host_bytes() -> int:
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    total = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
+    return int(min(psutil.virtual_memory().total, cgroups.memory_limit()))
 
 
 def gibibytes(count: float) -> str:
@@ -44,15 +47,36 @@ class Device:
 def choose_device(name: str, budget: int | None) -> Device:
     """The ranks of one node take a GPU each, or share its memory."""
     place, neighbours = place_on_node()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    name = f"cuda:{place}" if name == "cuda" and place else name
-    kind, _, number = name.partition(":")
+    cpu = Device(torch.device("cpu"), budget or host_bytes() // 2 // neighbours)
     if name == "cpu":
-        return Device(torch.device("cpu"), budget or host_bytes() // 2 // neighbours)
-    if kind != "cuda" or (number and not number.isdigit()):
+        return cpu
+    kind, _, number = name.partition(":")
+    if name != "auto" and (kind != "cuda" or (number and not number.isdecimal())):
         raise InvalidArgument(f"{name!r} is not a device; use auto, cpu, cuda or cuda:N")
-    if int(number or 0) >= torch.cuda.device_count():
-        raise InvalidArgument(f"there is no {name}: torch sees {torch.cuda.device_count()} GPUs; use auto or cpu")
-    device = torch.device("cuda", int(number or 0))
-    return Device(device, budget or torch.cuda.get_device_properties(device).total_memory * 4 // 5)
+    index = int(number or place)
+    if (fault := _cuda_fault(index)) is None:
+        return Device(
+            torch.device("cuda", index), budget or torch.cuda.get_device_properties(index).total_memory * 4 // 5
+        )
+    # Ranks cannot add up their results unless all have the same kind of device.
+    if name != "auto" or (neighbours > 1 and torch.cuda.is_available()):
+        raise InvalidArgument(f"there is no cuda:{index} to use, so mend this or choose the device cpu: {fault}")
+    has_gpu = _DRIVER_FILE.exists() or torch.cuda.device_count()
+    log.log(logging.WARNING if has_gpu else logging.INFO, f"computing on the CPU: {fault}")
+    return cpu
+
+
+def _cuda_fault(index: int) -> str | None:
+    """Why that GPU cannot run a kernel. `is_available` hides a driver's error, and passes a GPU that is too old."""
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.init()
+        if index >= torch.cuda.device_count():
+            return f"torch sees {torch.cuda.device_count()} GPUs"
+        torch.ones(1, device=torch.device("cuda", index)).item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        return f"{cause}; this torch needs a GPU and a driver for CUDA {torch.version.cuda}"
+    return None

@@ -3,29 +3,28 @@
 import ctypes
 import os
 import platform
-from pathlib import Path
 
 import torch
 
-from leaveout_server.graph.precision import use_widest_vectors
+from leaveout_server.graph.precision import use_float32, use_widest_vectors
+from leaveout_server.runtime import cgroups
 from leaveout_server.runtime.compute import compute_thread
 
-_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # of glibc's mallopt
 
 
 def tune() -> None:
     _use_container_cores()
     _keep_freed_memory()
+    use_float32()
     # Parallel torch work on a second thread would make OpenMP's threads sleep between all operators from then on.
     compute_thread().run(use_widest_vectors)
 
 
 def _use_container_cores() -> None:
     """torch counts the node's cores, and threads beyond a container's quota only wait for each other."""
-    quota, period = _CONTAINER_QUOTA.read_text().split() if _CONTAINER_QUOTA.exists() else ("max", "")
-    if quota != "max" and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), int(quota) // int(period))))
+    if "OMP_NUM_THREADS" not in os.environ and (cores := cgroups.cpu_limit()) < torch.get_num_threads():
+        torch.set_num_threads(max(1, int(cores)))
 
 
 def _keep_freed_memory() -> None:
