@@ -10,6 +10,7 @@ from leaveout.info import ModelInfo, enum_name
 from leaveout.records import Records
 from leaveout.results import Flip, Influence, LeaveOneOut, Suspects, Validation
 from leaveout.rows import COMPLETION, TEXT
+from leaveout.selection import Ids
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1.data_pb2 import Regime
 
@@ -42,7 +43,10 @@ def _target(message: Any) -> Any:
 
 def _named_rows(parts: Sequence[Any]) -> dict[str, Any]:
     rows, ids = joined((part.rows for part in parts), np.int64), joined_tensors(parts, "ids")
-    return {"rows": rows, "ids": rows if ids is None else ids}
+    return {
+        "rows": rows,
+        "ids": rows if ids is None else ids.astype(np.int64).view(Ids) if ids.dtype.kind in "iu" else ids,
+    }
 
 
 def records(parts: Sequence[Any], info: ModelInfo) -> Records | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from leaveout.columns import Column, objects
 from leaveout.errors import InvalidArgument, listing
-from leaveout.frames import by_name, cells, index_of
+from leaveout.frames import by_name, cells, check_aligned, index_of
 from leaveout.preparation.base import Place
 from leaveout.rows import (
     CHAT,
@@ -82,9 +82,10 @@ class Form:
             np.array([own.index(name) for name in theirs]) if own != theirs and sorted(own) == sorted(theirs) else None
         )
         for whole in chunks.chunks:
+            labelled = check_aligned(_parts(whole))
             for chunk in self._pieces(self._listed(self._picked(whole))):
                 place = Place(noun, first)
-                rows = self._rows(chunk, place)
+                rows = replace(self._rows(chunk, place), labelled=labelled)
                 if renumbered is not None and rows.targets is not None and rows.targets.dtype.kind == "i":
                     given = rows.targets[:]
                     known = (given >= 0) & (given < len(own))
@@ -176,7 +177,7 @@ class Form:
     def _rows(self, chunk: Chunk, place: Place) -> Rows:
         inputs, targets = chunk.inputs, chunk.targets
         if not self._is_raw(inputs):
-            rows, targets = numeric_rows(inputs, targets, self.columns, place.first)
+            rows, targets = numeric_rows(inputs, targets, self.columns, place.first, self.preparation.text.pad_left)
             return with_targets(rows, targets, self.target_columns)
         raw: dict[str, Column]
         if self.kind == "table":
@@ -194,6 +195,12 @@ class Form:
             if self.generative and targets is not None:
                 raw[COMPLETION], targets = _strings(targets, place, "completion"), None
         return with_targets(Rows({}, None, raw=raw), targets, self.target_columns)
+
+
+def _parts(chunk: Chunk) -> dict[str, Any]:
+    inputs = chunk.inputs
+    named = {f"the input {key!r}": x for key, x in inputs.items()} if isinstance(inputs, Mapping) else {}
+    return (named or {"the inputs": inputs}) | {"the targets": chunk.targets}
 
 
 def _one_of(named: Mapping[str, Any], usual: Sequence[str]) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 
 from leaveout.columns import objects
 from leaveout.errors import InvalidArgument, listing
-from leaveout.extras import is_instance
 
 
 def is_empty(value: Any) -> bool:
@@ -53,11 +53,21 @@ def index_of(frame: Any) -> np.ndarray | None:
     return None if index.dtype.kind == "i" and (index == np.arange(len(index))).all() else index
 
 
-def selected_labels(rows: Any) -> np.ndarray:
-    """The labels of a pandas Index, or those that a pandas mask selects. Anything else has none."""
-    if is_instance(rows, "pandas", "Series") and rows.dtype.kind == "b":
-        rows = rows.index[rows.to_numpy(bool)]
-    return as_ids(rows if is_instance(rows, "pandas", "Index") and rows.dtype.kind != "b" else [])
+def check_aligned(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuses parts that pandas would pair otherwise than by position. Returns those that have labels."""
+    labelled = {what: part for what, part in parts.items() if hasattr(part, "iloc")}
+    distinct: dict[str, Any] = {}
+    for what, part in labelled.items():
+        if any(part.index.equals(index) for index in distinct.values()):
+            continue
+        for earlier, index in distinct.items():
+            if list(index) != list(part.index) and Counter(index) == Counter(part.index):
+                raise InvalidArgument(
+                    f"{earlier} and {what} have the same pandas labels in another order. To pair them by label, "
+                    "pass second.loc[first.index]; to pair them by position, as scikit-learn does, second.to_numpy()"
+                )
+        distinct[what] = part.index
+    return labelled
 
 
 def as_ids(keys: Any) -> np.ndarray:

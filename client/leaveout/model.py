@@ -3,20 +3,19 @@
 import itertools
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
 from leaveout import answers, requests, scoring, tensors
 from leaveout.connection import Attempts
-from leaveout.errors import InvalidArgument, NotAtOptimumWarning, NotFound, UndefinedWarning
-from leaveout.frames import as_ids, selected_labels
+from leaveout.errors import InvalidArgument, NotAtOptimumWarning, UndefinedWarning
 from leaveout.info import ModelInfo, enum_name
 from leaveout.measures import Measure
 from leaveout.progress import shown
 from leaveout.records import Records
 from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Suspects, Validation
+from leaveout.selection import Selector
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1 import model_service_pb2 as models_pb
 from leaveout.v1.data_pb2 import ModelRef, RowSet
@@ -25,7 +24,8 @@ if TYPE_CHECKING:
     from leaveout.client import Client
     from leaveout.report import Report
 
-_CHECKED_LABELS = 64
+Named = TypeVar("Named", Flip, Influence, LeaveOneOut, Records, Suspects)
+
 _NOT_AT_OPTIMUM = (
     "the estimator is not at the minimum of its objective on these rows, so answers describe small changes near "
     "its weights and not refits. Likely causes: other rows than it was fitted on, missing `weights`, no "
@@ -41,6 +41,7 @@ class Model:
         self._connection, self._stub = client._connection, client._connection.influence
         self._ref, self._form = ModelRef(name=info.name, version=info.version), requests.form_of(info)
         self._info, self._expects_optimum = ModelInfo.from_message(info), expects_optimum
+        self._selector = Selector(info.rows)
 
     def __repr__(self) -> str:
         return f"Model({self._ref.name!r}, version={self._ref.version!r})"
@@ -65,45 +66,35 @@ class Model:
             warnings.warn(_NOT_AT_OPTIMUM, NotAtOptimumWarning, stacklevel=3)
         return self
 
-    def _row_set(self, rows: Any) -> RowSet | None:
-        """pandas would read a mask or an Index by its labels, so one is refused if those are other rows' ids."""
-        found = requests.row_set(rows, self._info)
-        if found and len(labels := selected_labels(rows)[:_CHECKED_LABELS]):
-            with suppress(NotFound):
-                if not set(found.rows[: len(labels)]) <= set(self.rows(ids=labels).rows.tolist()):
-                    raise InvalidArgument(
-                        "these rows' pandas labels are the ids of other rows than those at their positions; pass "
-                        "model.rows(ids=labels).rows for the labels, or .to_numpy() for the positions"
-                    )
-        return found
+    def _remembered(self, result: Named) -> Named:
+        self._selector.remember(result.ids)
+        return result
 
     def rows(self, rows: Any = None, *, ids: Any = None, timeout: float | None = None) -> Records:
         """Training rows as people have them, by number or by id."""
-        keys = ids.tolist() if hasattr(ids, "tolist") else ids
-        named = None if ids is None else tensors.encode(as_ids(keys if isinstance(keys, list | range) else [keys]))
-        request = models_pb.GetRowsRequest(model=self._ref, rows=self._row_set(rows), ids=named, packed=True)
+        request = models_pb.GetRowsRequest(model=self._ref, rows=self._selector.row_set(rows, ids), packed=True)
         found = answers.records(self._connection.replies(self._connection.models.GetRows, request, timeout), self._info)
         assert found is not None
-        return found
+        return self._remembered(found)
 
     def _score(
         self,
         queries: Any,
         measure: Measure,
         aggregate: bool,
-        rows: Any,
+        rows: RowSet | None,
         refine: int,
         timeout: float | None,
         **choice: Any,
     ) -> Iterator[scoring.Scored]:
         return scoring.scored(
             self._connection,
-            lambda: requests.pieces(queries, self._form),
+            requests.pieces(queries, self._form),
             timeout,
             model=self._ref,
             measure=requests.measure(measure),
             aggregate=bool(aggregate),
-            candidates=self._row_set(rows),
+            candidates=rows,
             refine=requests.whole_number(refine, "refine"),
             **choice,
         )
@@ -117,6 +108,7 @@ class Model:
         measure: Measure = None,
         aggregate: bool = False,
         rows: Any = None,
+        ids: Any = None,
         refine: int = 0,
         tokens: bool = False,
         with_rows: bool = False,
@@ -129,8 +121,8 @@ class Model:
             "tokens": bool(tokens),
             "with_rows": bool(with_rows),
         }
-        found = self._score(queries, measure, aggregate, rows, refine, timeout, **choice)
-        results = (answers.influence(*each, self._info) for each in found)
+        found = self._score(queries, measure, aggregate, self._selector.row_set(rows, ids), refine, timeout, **choice)
+        results = (self._remembered(answers.influence(*each, self._info)) for each in found)
         # Reading the first result now makes a bad request fail here, and not in a later loop.
         return itertools.chain([next(results)], results)
 
@@ -141,12 +133,15 @@ class Model:
         measure: Measure = None,
         aggregate: bool = False,
         rows: Any = None,
+        ids: Any = None,
         refine: int = 0,
         timeout: float | None = None,
     ) -> np.ndarray:
         """Every score, as [queries, rows]."""
-        found, notes = self._score(queries, measure, aggregate, rows, refine, timeout, all_scores=True), list[str]()
-        scores = scoring.as_array(found, notes)
+        chosen, notes = self._selector.row_set(rows, ids), list[str]()
+        scores = scoring.as_array(
+            self._score(queries, measure, aggregate, chosen, refine, timeout, all_scores=True), notes
+        )
         scoring.warn_of(notes)
         return scores
 
@@ -200,25 +195,34 @@ class Model:
         request = pb.ApproxLeaveOneOutRequest(model=self._ref, rows=rows, method=chosen, group=group, packed=True)
         return self._connection.replies(self._stub.ApproxLeaveOneOut, request, timeout)
 
-    def leave_one_out(self, rows: Any = None, *, method: str = "auto", timeout: float | None = None) -> LeaveOneOut:
+    def leave_one_out(
+        self, rows: Any = None, *, ids: Any = None, method: str = "auto", timeout: float | None = None
+    ) -> LeaveOneOut:
         """Each row's own loss and outputs, had it alone been left out."""
-        return answers.leave_one_out(self._leave_out(self._row_set(rows), method, timeout))
+        replies = self._leave_out(self._selector.row_set(rows, ids), method, timeout)
+        return self._remembered(answers.leave_one_out(replies))
 
     def without(
         self,
-        rows: Any,
+        rows: Any = None,
         queries: Any = None,
         *,
+        ids: Any = None,
         measure: Measure = None,
         method: str = "auto",
         timeout: float | None = None,
     ) -> GroupEffect:
-        """What would change if `rows` were left out together."""
-        removed, attempts = self._row_set(rows), Attempts(self._connection, timeout)
+        """What would change if `rows`, or the rows with `ids`, were left out together."""
+        if ids is not None and rows is not None:
+            raise InvalidArgument("name the rows either by number or by id, as in without(ids=..., queries=...)")
+        removed, attempts = self._selector.row_set(rows, ids), Attempts(self._connection, timeout)
         replies, undefined = [], dict[int, str]()
         for piece in requests.pieces(queries, self._form):
             group = pb.Group(queries=piece.message(), measure=requests.measure(measure))
-            for reply in self._leave_out(removed, method, attempts.timeout, group):
+            own = self._leave_out(removed, method, attempts.timeout, group)
+            if numbers := [row for reply in own for row in reply.removed.rows]:
+                removed = RowSet(rows=numbers)
+            for reply in (reply for reply in own if reply.HasField("group")):
                 replies.append(reply)
                 undefined |= {piece.first + query: reason for query, reason in sorted(reply.group.undefined.items())}
         parts = [reply.group for reply in replies]
@@ -255,7 +259,9 @@ class Model:
         """Likely wrong labels, worst first; for a regression, outliers that move the fit."""
         count = requests.whole_number(top_k, "top_k")
         request = pb.FindSuspectsRequest(model=self._ref, top_k=count, with_rows=bool(with_rows), packed=True)
-        return answers.suspects(self._long_call(self._stub.FindSuspects, request, timeout), self._info)
+        return self._remembered(
+            answers.suspects(self._long_call(self._stub.FindSuspects, request, timeout), self._info)
+        )
 
     def smallest_flip(
         self,
@@ -274,7 +280,7 @@ class Model:
             threshold=requests.number(threshold, "threshold"),
             max_rows=requests.optional_number(max_rows, "max_rows"),
         )
-        return answers.flip(self._long_call(self._stub.FindSmallestFlip, request, timeout))
+        return self._remembered(answers.flip(self._long_call(self._stub.FindSmallestFlip, request, timeout)))
 
     def validate(
         self,

@@ -9,20 +9,17 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from leaveout import tensors
 from leaveout.columns import objects
 from leaveout.errors import InvalidArgument, first_line, listing
 from leaveout.forms import Form, stream
-from leaveout.info import ModelInfo
 from leaveout.limits import MOST_QUERIES
 from leaveout.measures import Measure, Output, Parameter
 from leaveout.preparation.base import Place
-from leaveout.rows import IMAGE, ONLY_INPUT, Rows, as_array
+from leaveout.rows import IMAGE, ONLY_INPUT, Rows
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1 import model_service_pb2 as pb_models
-from leaveout.v1.data_pb2 import Examples, RowSet
+from leaveout.v1.data_pb2 import Examples
 
 _PIECE_BYTES = 32 * 2**20
 T = TypeVar("T")
@@ -145,17 +142,3 @@ def _file(picture: Any, row: int, place: Place) -> bytes:
         return Path(picture).read_bytes() if isinstance(picture, os.PathLike) else png(picture)
     except (OSError, ValueError) as error:
         raise place.error(row, f"has a broken image: {first_line(error)}") from None
-
-
-def row_set(rows: Any, info: ModelInfo) -> RowSet | None:
-    """Takes row numbers, or a mask with one flag for each training row."""
-    if rows is None:
-        return None
-    if isinstance(rows, set | frozenset):
-        rows = sorted(rows)
-    numbers = as_array([rows] if isinstance(rows, int | np.integer) else rows, "rows")
-    if numbers.dtype.kind == "b" and numbers.shape == (info.rows,):
-        numbers = np.flatnonzero(numbers)
-    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
-        raise InvalidArgument(f"rows must be a list of row numbers, or a mask of {info.rows} flags")
-    return RowSet(rows=numbers.tolist())

@@ -26,6 +26,7 @@ class Rows:
     index: np.ndarray | None = None
     target_columns: Sequence[str] = ()
     raw: Mapping[str, Column] = field(default_factory=dict)
+    labelled: Mapping[str, Any] = field(default_factory=dict)  # the pandas objects that they were read from
 
     def __len__(self) -> int:
         return len(next(iter((self.inputs or self.raw).values()), ()))
@@ -86,27 +87,39 @@ def _is_ragged(value: Any) -> bool:
     return listed and all(np.ndim(x) == 1 for x in value) and len(set(map(len, value))) > 1
 
 
-def padded(rows: Sequence[Any], filler: int, width: int = 0) -> np.ndarray:
-    """Token lists of different lengths, padded on the right."""
+def _lengths(rows: Sequence[Any]) -> list[int]:
+    return list(map(len, rows))
+
+
+def padded(rows: Sequence[Any], filler: int, width: int = 0, left: bool = False) -> np.ndarray:
+    """Token lists of different lengths, padded to one."""
     arrays = [as_array(row, "a row") for row in rows]
     dtype = np.result_type(np.int64, *{x.dtype for x in arrays if len(x)})
     table = np.full((len(arrays), max(width, *map(len, arrays))), filler, dtype)
     for line, row in zip(table, arrays, strict=True):
-        line[: len(row)] = row
+        line[slice(len(line) - len(row), None) if left else slice(len(row))] = row
     return table
 
 
-def numeric_rows(inputs: Any, targets: Any, columns: Sequence[str], first: int) -> tuple[Rows, Any]:
-    """The rows without their targets, and those. A frame's columns are put in the given order."""
+def numeric_rows(inputs: Any, targets: Any, columns: Sequence[str], first: int, left: bool) -> tuple[Rows, Any]:
+    """The rows without their targets, and those. A frame's columns are put in the given order.
+
+    Token lists are padded on the `left` or the right, and so are targets that have one entry for each token.
+    """
     if isinstance(inputs, Mapping):
         inputs = dict(inputs)
-        if MASK not in inputs and _is_ragged(inputs.get(IDS)):
-            inputs[MASK] = [np.ones(len(row), np.int64) for row in inputs[IDS]]
+        tokens = _lengths(inputs[IDS]) if _is_ragged(inputs.get(IDS)) else None
+        if MASK not in inputs and tokens:
+            inputs[MASK] = [np.ones(length, np.int64) for length in tokens]
         named = {
-            name: _input(padded(x, 0) if _is_ragged(x) else x, f"the input {name!r}", first)
+            name: _input(
+                padded(x, 0, left=left and _lengths(x) == tokens) if _is_ragged(x) else x, f"the input {name!r}", first
+            )
             for name, x in inputs.items()
         }
-        return Rows(named, None, by_keyword=True), padded(targets, IGNORED) if _is_ragged(targets) else targets
+        if _is_ragged(targets):
+            targets = padded(targets, IGNORED, left=left and _lengths(targets) == tokens)
+        return Rows(named, None, by_keyword=True), targets
     if hasattr(inputs, "columns"):
         table, order = _frame(inputs, columns, first)
         return Rows({ONLY_INPUT: table}, None, columns=order), targets

@@ -1,7 +1,10 @@
 """Streams of scores: over as many requests as the queries need, and resumed where one breaks."""
 
 import itertools
+import tempfile
+import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -46,10 +49,40 @@ def resumed(
                 attempts.pause_or_raise(error)
 
 
-def scored(
-    connection: Connection, pieces: Callable[[], Iterator[Piece]], timeout: float | None, **settings: Any
-) -> Iterator[Scored]:
-    attempts, stub, rest = Attempts(connection, timeout), connection.influence, pieces()
+class _Recorded:
+    """Messages that are made once and kept in a temporary file, so that every attempt sends the same ones."""
+
+    def __init__(self, source: Iterator[pb.AggregateInfluenceRequest]) -> None:
+        self._source, self._ends = source, [0]
+        self._failure: Exception | None = None
+        self._lock = threading.Lock()  # gRPC may still be reading for an attempt that has failed
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def __iter__(self) -> Iterator[pb.AggregateInfluenceRequest]:
+        numbers = itertools.count()
+        return iter(lambda: self._message(next(numbers)), None)
+
+    def _message(self, number: int) -> pb.AggregateInfluenceRequest | None:
+        with self._lock:
+            self._file.seek(self._ends[number])
+            if number + 1 < len(self._ends):
+                return pb.AggregateInfluenceRequest.FromString(
+                    self._file.read(self._ends[number + 1] - self._ends[number])
+                )
+            if self._failure:  # a generator that has raised would otherwise seem to have ended
+                raise self._failure
+            try:
+                if (message := next(self._source, None)) is not None:
+                    self._ends.append(self._ends[-1] + self._file.write(message.SerializeToString()))
+            except Exception as error:
+                self._failure = error
+                raise
+            return message
+
+
+def scored(connection: Connection, pieces: Iterator[Piece], timeout: float | None, **settings: Any) -> Iterator[Scored]:
+    attempts, stub = Attempts(connection, timeout), connection.influence
 
     def request(piece: Piece, skip: int = 0) -> pb.ScoreInfluenceRequest:
         return pb.ScoreInfluenceRequest(queries=piece.message(skip), packed=True, **settings)
@@ -61,14 +94,13 @@ def scored(
         )
 
     if not settings["aggregate"]:
-        return itertools.chain.from_iterable(map(results, rest))
-    leading = list(itertools.islice(rest, 2))
+        return itertools.chain.from_iterable(map(results, pieces))
+    leading = list(itertools.islice(pieces, 2))
     if len(leading) == 1:
         return results(leading[0])
-    readings = itertools.chain([itertools.chain(leading, rest)], iter(pieces, None))
+    messages = _Recorded(pb.AggregateInfluenceRequest(request=request(x)) for x in itertools.chain(leading, pieces))
 
     def together(_: int) -> Iterator[pb.ScoreInfluenceResponse]:
-        messages = (pb.AggregateInfluenceRequest(request=request(piece)) for piece in next(readings))
         return (reply.response for reply in connection.exchange(stub.AggregateInfluence, messages, attempts.timeout))
 
     return resumed(together, 1, attempts)

@@ -198,7 +198,8 @@ def _in_chunks(data: Any, collate: Callable[[list[Any]], Any], size: int | None 
             if not _same(read(start, _PROBE_ROWS), read(start, _PROBE_ROWS)):
                 raise InvalidArgument(
                     f"the rows from {start} on differ when they are read twice, so they have no one gradient; "
-                    "pass the data without random augmentation, masking or shuffling, as for evaluation"
+                    "pass the data without random augmentation, masking or shuffling, as for evaluation. "
+                    "If it can be read only once, pass its generator itself"
                 )
     start, count, rest = 0, size or _PROBE_ROWS, None if indexed else iter(data)
     while (start < len(data)) if rest is None else (items := list(itertools.islice(rest, count))):
@@ -220,6 +221,8 @@ def _bytes_in(value: Any) -> int:
 
 
 def _same(first: Any, second: Any) -> bool:
+    if (first is None) != (second is None):
+        return False
     if isinstance(first, Mapping):
         return all(_same(first[key], second[key]) for key in first)
     if isinstance(first, tuple | list):

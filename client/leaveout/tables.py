@@ -71,7 +71,9 @@ class Tabular:
     def to_pandas(self) -> "pandas.DataFrame":
         import pandas
 
-        return pandas.DataFrame({name: list(x) if np.ndim(x) > 1 else x for name, x in self._columns().items()})
+        return pandas.DataFrame(
+            {name: list(x) if np.ndim(x) > 1 else np.asarray(x) for name, x in self._columns().items()}
+        )
 
     def as_text(self, most_lines: int = _MOST_LINES) -> str:
         return "\n".join([self._text(most_lines), *note_lines(self._notes())])

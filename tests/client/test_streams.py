@@ -1,6 +1,8 @@
 """Datasets and loaders are read whole, in their own order, and in bounded memory."""
 
+import itertools
 import tracemalloc
+from contextlib import suppress
 
 import datasets
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 import transformers
 from torch.utils import data
 
-from leaveout import InvalidArgument
+from leaveout import InvalidArgument, Unavailable, requests
 from leaveout.registration import prepare
 from oracle import assert_close
 from samples import mlp
@@ -116,3 +118,55 @@ def test_memory_does_not_grow_with_the_rows():
     network = mlp(2**14, 3)
     prepare(network, Wide(3), **OPTIONS)  # the first export imports a great deal
     assert peak(4000) < peak(400) + 2**23  # the rows take 250 MiB
+
+
+def lost_midway(model, monkeypatch, after):
+    """The first attempt sends `after` messages, and then finds the server gone."""
+    exchange, attempts = model._connection.exchange, []
+
+    def failing(method, messages, timeout):
+        attempts.append(method)
+        if len(attempts) > 1:
+            return exchange(method, messages, timeout)
+        with suppress(OSError):  # an error on gRPC's thread comes too late for an attempt that has failed
+            list(itertools.islice(messages, after))
+        raise Unavailable("gone")
+
+    monkeypatch.setattr(model._connection, "exchange", failing)
+    monkeypatch.setattr(requests, "MOST_QUERIES", 16)
+    return attempts
+
+
+@pytest.mark.parametrize("after", [0, 5, 100])
+def test_an_aggregate_of_a_generator_survives_a_lost_server(client, monkeypatch, after):
+    model = client.register("arrays", mlp(4, 5, 3), (X, Y), **OPTIONS)
+    expected, attempts = model.scores((X, Y)).mean(0, keepdims=True), lost_midway(model, monkeypatch, after)
+    assert_close(model.scores(iter(Endless()), aggregate=True), expected)
+    assert len(attempts) == 2
+
+
+def test_a_generator_that_fails_is_not_taken_to_have_ended(client, monkeypatch):
+    def queries():
+        yield from itertools.islice(Endless(), 100)
+        raise OSError("the disk failed")
+
+    model = client.register("arrays", mlp(4, 5, 3), (X, Y), **OPTIONS)
+    lost_midway(model, monkeypatch, 100)
+    with pytest.raises(OSError, match="the disk failed"):
+        model.scores(queries(), aggregate=True)
+
+
+@pytest.mark.parametrize("count", [3, 100])
+def test_rows_that_can_be_read_only_once_are_read_once_or_refused(client, count):
+    class Once(data.IterableDataset):
+        rows = itertools.islice(Endless(), count)
+
+        def __iter__(self):
+            return self.rows
+
+    model = client.register("arrays", mlp(4, 5, 3), (X, Y), **OPTIONS)
+    with pytest.raises(InvalidArgument, match="only once"):
+        model.scores(Once())
+    given = (X[:3], Y[:3]), itertools.islice(Endless(), 3)
+    first, second = (model.report(queries, suspects=0, validate=False).html for queries in given)
+    assert first == second

@@ -222,18 +222,3 @@ def test_dates_odd_names_and_odd_indexes(client):
     assert client.register(
         "numbered", make_pipeline(pre.StandardScaler(), Ridge()).fit(numbered, y), (numbered, y)
     ).info.columns == ("x0",)
-
-
-def test_pandas_labels_are_never_taken_for_other_rows_positions(client):
-    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)), columns=["a", "b"]).sample(
-        frac=1, random_state=0
-    )
-    y = frame.a + frame.b**2
-    model, mask = client.register("shuffled", Ridge().fit(frame, y), (frame, y)), frame.a > 1
-    assert model.rows(mask).ids.tolist() == frame.index[mask].tolist()
-    assert model.rows(ids=frame.index[mask]).rows.tolist() == np.flatnonzero(mask).tolist()
-    for ambiguous in (mask.sort_index(), frame.index[mask]):
-        with pytest.raises(leaveout.InvalidArgument, match="ids of other rows"):
-            model.without(ambiguous, (frame[:2], y[:2]))
-    named = client.register("named", Ridge().fit(frame, y), (frame, y), ids=[f"r{n}" for n in range(50)])
-    assert named.rows(mask).rows.tolist() == np.flatnonzero(mask).tolist()

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from leaveout.cli.options import Fields, option, row_numbers, with_measure, with_model
+from leaveout.cli.options import Fields, option, row_numbers, with_ids, with_measure, with_model
 from leaveout.cli.output import Output, with_output
 from leaveout.cli.queries import Queries, with_queries
 from leaveout.measures import Measure
@@ -26,7 +26,8 @@ def is_readable(model: "Model") -> bool:
 @option("--select", default="magnitude", type=click.Choice(["magnitude", "positive", "negative"]))
 @option("--aggregate", is_flag=True, help="One result, for the mean over the queries.")
 @option("--refine", default=0, type=click.IntRange(0), help="The most conjugate-gradient steps.")
-@click.option("--rows", callback=row_numbers, help="Consider only these training rows, as in 3,17,40-49.")
+@click.option("--rows", callback=row_numbers, help="Consider only these row numbers, as in 3,17,40-49.")
+@with_ids
 @with_output
 def influence(model: "Model", queries: Queries, fields: Fields, output: Output, **options: Any) -> None:
     """Which training rows of NAME drove these outputs?
@@ -41,6 +42,7 @@ def influence(model: "Model", queries: Queries, fields: Fields, output: Output, 
 @click.command()
 @with_model
 @click.option("--rows", callback=row_numbers, help="Row numbers from 0, as in 3,17,40-49. [default: all]")
+@with_ids
 @option("--method", default="auto", type=click.Choice(["auto", "first_order", "newton", "refit"]))
 @with_queries
 @with_measure
@@ -48,6 +50,7 @@ def influence(model: "Model", queries: Queries, fields: Fields, output: Output, 
 def loo(
     model: "Model",
     rows: list[int] | None,
+    ids: list[str] | None,
     method: str,
     queries: Queries,
     fields: Fields,
@@ -61,8 +64,8 @@ def loo(
     """
     with queries.read(model, fields) as asked:
         if asked is None and measure is None:
-            output.show([model.leave_one_out(rows, method=method)])
-        elif rows is None:
-            raise click.UsageError("name the --rows to leave out together")
+            output.show([model.leave_one_out(rows, ids=ids, method=method)])
+        elif (rows is None) == (ids is None):
+            raise click.UsageError("name either the --rows or the --ids to leave out together")
         else:
-            output.show([model.without(rows, asked, measure=measure, method=method)])
+            output.show([model.without(rows, asked, ids=ids, measure=measure, method=method)])

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import csv
 import functools
 import re
 from collections.abc import Callable
@@ -100,6 +101,22 @@ def _measure(_context: click.Context, _option: click.Parameter, text: str | None
 
 with_measure = option(
     "--measure", callback=_measure, help="loss, margin, output[K], PARAMETER[K] or one of the model's own."
+)
+
+
+def _ids(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str] | None:
+    try:
+        return (
+            [key for text in given for key in next(csv.reader([text], skipinitialspace=True, strict=True))]
+            if given
+            else None
+        )
+    except csv.Error:
+        raise click.BadParameter("list ids with commas, and put one that has a comma in double quotes") from None
+
+
+with_ids = click.option(
+    "--ids", multiple=True, callback=_ids, help="In place of --rows, their ids, with commas. It may be repeated."
 )
 
 

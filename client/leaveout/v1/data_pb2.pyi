@@ -286,21 +286,30 @@ global___Examples = Examples
 
 @typing.final
 class RowSet(google.protobuf.message.Message):
-    """Training row numbers."""
+    """Training rows, by number or by id."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ROWS_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
     @property
     def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The rows, without repeats."""
+        """Their numbers, from 0 and without repeats."""
+
+    @property
+    def ids(self) -> global___Tensor:
+        """Or their ids. An id that several rows have gives them all. Beside `rows`, this is a check: the
+        request is refused if these are all ids, but of other rows.
+        """
 
     def __init__(
         self,
         *,
         rows: collections.abc.Iterable[builtins.int] | None = ...,
+        ids: global___Tensor | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["rows", b"rows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ids", b"ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "rows", b"rows"]) -> None: ...
 
 global___RowSet = RowSet
 

@@ -514,6 +514,7 @@ class ApproxLeaveOneOutResponse(google.protobuf.message.Message):
     SUMMARY_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
     PARAMETER_FIELD_NUMBER: builtins.int
+    REMOVED_FIELD_NUMBER: builtins.int
     @property
     def provenance(self) -> global___Provenance:
         """Where it came from."""
@@ -534,6 +535,10 @@ class ApproxLeaveOneOutResponse(google.protobuf.message.Message):
     def parameter(self) -> global___ParameterChange:
         """For a group, after the queries: a piece of one parameter's change."""
 
+    @property
+    def removed(self) -> leaveout.v1.data_pb2.RowSet:
+        """For a group that was named by ids, after the queries: the next of its row numbers."""
+
     def __init__(
         self,
         *,
@@ -542,10 +547,11 @@ class ApproxLeaveOneOutResponse(google.protobuf.message.Message):
         summary: global___LeaveOneOutSummary | None = ...,
         group: global___GroupEffect | None = ...,
         parameter: global___ParameterChange | None = ...,
+        removed: leaveout.v1.data_pb2.RowSet | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["group", b"group", "parameter", b"parameter", "part", b"part", "provenance", b"provenance", "rows", b"rows", "summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["group", b"group", "parameter", b"parameter", "part", b"part", "provenance", b"provenance", "rows", b"rows", "summary", b"summary"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["rows", "summary", "group", "parameter"] | None: ...
+    def HasField(self, field_name: typing.Literal["group", b"group", "parameter", b"parameter", "part", b"part", "provenance", b"provenance", "removed", b"removed", "rows", b"rows", "summary", b"summary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "parameter", b"parameter", "part", b"part", "provenance", b"provenance", "removed", b"removed", "rows", b"rows", "summary", b"summary"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["rows", "summary", "group", "parameter", "removed"] | None: ...
 
 global___ApproxLeaveOneOutResponse = ApproxLeaveOneOutResponse
 

@@ -11,6 +11,7 @@ from grpc import ServicerContext
 from leaveout.errors import InvalidArgument
 from leaveout.notes import RowNote
 from leaveout.v1 import influence_service_pb2 as pb
+from leaveout.v1.data_pb2 import RowSet
 from leaveout.v1.influence_service_pb2_grpc import InfluenceServiceServicer
 from leaveout_server.analysis.groups import Group
 from leaveout_server.analysis.influence import Influences, Options, influence
@@ -19,7 +20,7 @@ from leaveout_server.analysis.question import Question, RunningMean, ask
 from leaveout_server.rpc import requests
 from leaveout_server.rpc.calls import Calls
 from leaveout_server.rpc.debugging import DebuggingCalls
-from leaveout_server.rpc.responses import Responses
+from leaveout_server.rpc.responses import Responses, pieces
 from leaveout_server.runtime.batching import Batcher
 from leaveout_server.runtime.build import Served
 from leaveout_server.runtime.catalog import Catalog
@@ -126,6 +127,9 @@ class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
             for found in self._calls.batches("group", lambda: group.effects(question), context):
                 yield Reply(provenance=provenance, group=responses.group_effect(found, done, group.method.value))
                 done += len(found.before)
+        if not request.rows.rows:
+            for piece in pieces(len(numbers), 10):
+                yield Reply(provenance=provenance, removed=RowSet(rows=numbers[piece].tolist()))
         if request.group.parameter_change:
             for change in self._calls.batches("group", group.parameter_changes, context):
                 yield from (

@@ -1,13 +1,15 @@
 """Checks the parts of a request, and turns them into the engine's terms."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from google.protobuf.message import Message
 
-from leaveout.errors import InvalidArgument
+from leaveout import tensors
+from leaveout.errors import InvalidArgument, NotFound
 from leaveout.notes import RowNote
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1.data_pb2 import Examples, RowSet
@@ -18,6 +20,7 @@ from leaveout_server.index.base import Select
 from leaveout_server.runtime.build import Served
 from leaveout_server.runtime.contents import Contents
 from leaveout_server.runtime.examples import Queries
+from leaveout_server.runtime.records import Records
 
 _DEFAULT_TOP_K = 10
 _SELECTS = {
@@ -30,6 +33,16 @@ _SELECTS = {
 
 def row_numbers(rows: RowSet, contents: Contents) -> torch.Tensor:
     numbers, count = np.array(rows.rows, dtype=np.int64), contents.count
+    if len(ids := tensors.decode(rows.ids, "the ids")):
+        records = Records(contents, packed=False)
+        if not rows.rows:
+            return torch.from_numpy(records.numbers(ids))
+        with suppress(NotFound):
+            if not np.isin(numbers, records.numbers(ids)).all():
+                raise InvalidArgument(
+                    "these rows look like ids or pandas labels, and as such are the ids of other rows than those at "
+                    "their positions; pass ids as `ids=`, and positions as a result's `rows` or a plain NumPy array"
+                )
     if (outside := numbers[(numbers < 0) | (numbers >= count)]).size:
         raise InvalidArgument(f"there is no training row {outside[0]}; the rows are 0 to {count - 1}")
     distinct, counts = np.unique(numbers, return_counts=True)
@@ -39,9 +52,9 @@ def row_numbers(rows: RowSet, contents: Contents) -> torch.Tensor:
 
 
 def some_rows(rows: RowSet, contents: Contents) -> torch.Tensor:
-    if not rows.rows:
+    if not len(numbers := row_numbers(rows, contents)):
         raise InvalidArgument("the list of rows is empty; name at least one")
-    return row_numbers(rows, contents)
+    return numbers
 
 
 def positive(request: Message, field: str) -> int | None:
@@ -64,6 +77,12 @@ def options(request: pb.ScoreInfluenceRequest, served: Served) -> Options:
     if request.tokens and (request.all_scores or len(first.shape) != (3 if first.dtype.kind == "f" else 2)):
         raise InvalidArgument("token scores are for the top rows of a model whose first input is a sequence")
     candidates = some_rows(request.candidates, served.contents) if request.HasField("candidates") else None
+    if request.all_scores and candidates is not None and not request.candidates.rows:
+        ids = tensors.decode(request.candidates.ids)
+        if not len(candidates) == len(ids) == len(set(ids.tolist())):
+            raise InvalidArgument(
+                "an id is listed twice, or several rows have it, so it has no one score; use row numbers"
+            )
     return Options(
         None if request.all_scores else top_k, _SELECTS[request.select], candidates, request.refine, request.tokens
     )
