@@ -1,15 +1,18 @@
 """A file as people save it reads as a clean one does, or is refused with the cause."""
 
 import json
+import os
 
 import pandas as pd
 import pytest
 
 from leaveout import InvalidArgument
+from leaveout.cli.file_rows import label_reader
 from leaveout.cli.files import read_records
 
 RECORDS = [["good, very", "glad"], ['say "no";\nnever', "sad"], ["NA", "sad"], ["007", "glad"]]
 CLEAN = 'id,text,label\n1,"good, very",glad\n2,"say ""no"";\nnever",sad\n3,NA,sad\n4,007,glad\n'
+STRAY_QUOTES = 'text\tlabel\nok\tglad\n"Stale\tsad\nfine\tglad\nbad\tsad\nfits 15"\tglad\n'
 
 
 def read(tmp_path, content, name="rows.csv"):
@@ -59,6 +62,10 @@ def test_json_lines_and_parquet(tmp_path):
         (CLEAN.encode("utf-16"), "a.csv", "not UTF-8"),
         ((CLEAN + "5,café,glad").encode("cp1252"), "a.csv", "not UTF-8"),
         ("\n", "a.csv", "is empty"),
+        (STRAY_QUOTES, "a.tsv", "line 3 .* joins it with the records up to line 6"),
+        (STRAY_QUOTES.replace("\n", "\r\n"), "a.txt", "line 3 .* joins it"),
+        (STRAY_QUOTES.replace("\t", "|"), "a.csv", "line 3 .* joins it"),
+        ('label\ttext\nsad\t"Stale\nglad\tfits 15"\n', "a.tsv", "line 2 .* joins it"),
         ('{"text": "a", "label": 1}\n{"text": "b"}', "a.jsonl", "line 2 .* no column 'label'"),
         ('[{"text": "a", "label": 1}]', "a.json", "line 1 .* not one JSON object"),
         (CLEAN, "a.parquet", "cannot be read as Parquet"),
@@ -68,3 +75,30 @@ def test_json_lines_and_parquet(tmp_path):
 def test_a_file_that_is_unclear_is_refused_with_the_cause(tmp_path, content, name, message):
     with pytest.raises(InvalidArgument, match=message):
         read(tmp_path, content, name)
+
+
+def test_a_pipe_is_refused_rather_than_read_twice(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InvalidArgument, match="a pipe; save"):
+        next(read_records(tmp_path / "pipe", ["text"]))
+
+
+@pytest.mark.parametrize(
+    ("classes", "right", "refused"),
+    [
+        (list("12345"), {"1.0": "1", 1.0: "1", 4: "4", "05": "5", " 2": "2"}, ["0", "0.0", "6", "1.5", "nan"]),
+        ([1, 2, 3], {"1.0": 1, "3": 3}, ["0"]),
+        (["-1", "0", "1"], {"0.0": "0", "-1.0": "-1"}, ["2"]),
+        (["1.0", "2.0", "3.0"], {"1": "1.0"}, ["0"]),
+        (["01", "1", "2"], {"01": "01", "2.0": "2"}, ["1.0"]),
+        (["1 star", "2 stars", "3 stars"], {"1\u00a0Star": "1 star"}, ["1", "2.0"]),
+        (["True", "False"], {"1": "True", "0.0": "False", "TRUE": "True"}, ["2"]),
+        (["sad", "glad", "type 0"], {"1.0": "glad", "0": "sad"}, ["3", ""]),
+    ],
+)
+def test_a_number_is_a_classes_name_before_it_is_a_position(classes, right, refused):
+    reader = label_reader(classes, numbered=True)
+    assert {cell: reader(cell) for cell in right} == right
+    for cell in refused:
+        with pytest.raises(ValueError, match=r"unknown label|is empty"):
+            reader(cell)

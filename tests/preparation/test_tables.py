@@ -22,7 +22,9 @@ from texts import moods, sentences
 FRAME, LABELS = loans()
 QUERIES, QUERY_LABELS = loans(12, seed=1)
 QUERIES.iloc[:3, 1:3] = [["castle", 1e4], [np.nan, np.nan], ["boat", 0.5]]
-pytestmark = pytest.mark.filterwarnings("ignore:Found unknown categories", "error::leaveout.NotAtOptimumWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Found unknown categories", "ignore::leaveout.notes.NoteWarning", "error::leaveout.NotAtOptimumWarning"
+)
 
 
 def columns(numbers, words, **options):
@@ -135,7 +137,7 @@ def test_results_carry_the_rows_as_the_frame_has_them(fitted):
     ("frame", "message"),
     [
         (FRAME.drop(columns="age"), "lacks the columns 'age'"),
-        (FRAME.assign(job=["fixed"] * 17 + ["Fixed"] * 183), "query 17 has 'Fixed' in the column 'job'; use one of"),
+        (FRAME.assign(job=["fixed"] * 17 + ["fired"] * 183), "query 17 has 'fired' in the column 'job'; use one of"),
         (FRAME.assign(age="old"), "query 0 has 'old' in the column 'age', which takes numbers"),
         (FRAME.assign(job=3), "query 0 has 3.0 in the column 'job', which takes strings"),
         (FRAME.assign(age=[1] * 17 + [np.inf] * 183), "query 17 has an infinite value in the column 'age'"),

@@ -17,6 +17,7 @@ from leaveout.registration import prepare
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.graph_pb2 import Argument
 from leaveout.v1.model_service_pb2_grpc import ModelServiceStub
+from oracle import assert_close
 from samples import classification, logistic, mlp, regression
 from servers import serving, wait_until
 
@@ -222,3 +223,13 @@ def test_an_upload_that_is_cut_off_leaves_nothing(empty, sent):
     released.set()
     wait_until(lambda: not files_in(store))
     assert client.models() == []
+
+
+def test_numbers_that_may_be_names_or_positions_of_classes(client):
+    network, names, options = mlp(4, 3), np.array(["1", "2", "3"]), {"loss": "cross_entropy", "damping": 0.1}
+    named = client.register("stars", network, (X, names[Y]), classes=names, **options)
+    numbered = client.register("stars", network, (X, Y), classes=names, **options)
+    assert_close(named.scores((X, names[Y])), numbered.scores((X, Y)))
+    for target in (1, 1.0):
+        with pytest.raises(InvalidArgument, match="names or the positions of the classes '1', '2', '3'"):
+            named.scores((X[:1], [target]))

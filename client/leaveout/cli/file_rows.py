@@ -5,17 +5,19 @@ import itertools
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from leaveout import tensors
 from leaveout.cli.files import place_name, read_records
 from leaveout.cli.options import Fields
 from leaveout.errors import InvalidArgument, listing
+from leaveout.labels import named_numbers
+from leaveout.preparation.categories import Categories, folded
+from leaveout.preparation.table import TablePreparer
 from leaveout.sources import Chunk, Stream, image_files
 from leaveout.v1.preparation_pb2 import TablePreparation
 
@@ -38,17 +40,23 @@ def _number(value: Any) -> float:
 
 
 def _among(known: Sequence[Any]) -> Convert:
-    """Finds a value as it is, or else whatever its case and outer spaces, if only one is like it. Or gives None."""
+    """Finds a value as it is, or else whatever its case and spaces, if only one is like it. Or gives None."""
     exact, alike = {str(value): value for value in known}, dict[str, Any]()
     for text, value in exact.items():
-        key = text.strip().casefold()
+        key = folded(text)
         alike[key] = None if key in alike else value
-    return lambda value: exact[str(value)] if str(value) in exact else alike.get(str(value).strip().casefold())
+    return lambda value: exact[str(value)] if str(value) in exact else alike.get(folded(str(value)))
 
 
 def label_reader(classes: Sequence[Any] | None, numbered: bool = False) -> Convert:
-    """With `numbered`, a label may also be its class's number."""
-    find = _among(classes or ())
+    """With `numbered`, a label may also be its class's position, unless the classes' names read as other numbers."""
+    find, by_number = _among(classes or ()), defaultdict[float, list[Any]](list)
+    for label in classes or ():
+        with suppress(ValueError):
+            if not math.isnan(number := _number(label)):
+                by_number[number].append(label)
+    if numbered and not named_numbers(classes or ()):
+        by_number |= {at: [label] for at, label in enumerate(classes or ()) if at not in by_number}
 
     def read(value: Any) -> Any:
         if (label := find(value)) is not None:
@@ -56,9 +64,8 @@ def label_reader(classes: Sequence[Any] | None, numbered: bool = False) -> Conve
         if classes is None and not math.isnan(number := _number(value)):
             return number
         with suppress(ValueError):
-            number = _number(value)
-            if classes and (number in classes or (numbered and number in range(len(classes)))):
-                return classes[classes.index(number) if number in classes else int(number)]
+            (label,) = by_number.get(_number(value), ())
+            return label
         if value is None or not str(value).strip():
             raise ValueError("is empty; fill it in or drop the row")
         raise ValueError(f"is an unknown label; use one of {listing(classes or ())}")
@@ -80,20 +87,10 @@ def _chat(value: Any) -> Any:
     return value
 
 
-def _category_reader(table: TablePreparation, column: int) -> Convert:
-    origins, known = list(range(len(table.columns))), list[Any]()
-    for step in table.steps:
-        origins += [origins[step.source]] * (max(step.one_hot.slots, default=0) + 1)
-        if origins[step.source] == column:
-            known += [*step.one_hot.categories.strings, *tensors.decode(step.missing).tolist()]
-    find = _among(known)
-
+def _category_reader(categories: Categories) -> Convert:
     def read(value: Any) -> str:
         text = "" if value is None else str(value)
-        if find(text) is None:
-            with suppress(ValueError):  # a date is written in several ways
-                text = find(datetime.fromisoformat(text)) or text
-        return str(find(text) or ("" if text.strip().casefold() in _EMPTY else text))
+        return "" if folded(text) in _EMPTY and not categories.match(text)[0] else text
 
     return read
 
@@ -123,8 +120,8 @@ class FileRows:
     def _inputs(self) -> list[tuple[str, Convert]]:
         fields = self.fields
         if self.takes == "table":
-            columns = enumerate(self.table.columns)
-            return [(x.name, _category_reader(self.table, at) if x.text else _number) for at, x in columns]
+            known = TablePreparer(self.table).categories if self.table.outputs else {}
+            return [(x.name, _category_reader(known[x.name]) if x.text else _number) for x in self.table.columns]
         if self.takes != "text":
             raise InvalidArgument("the model takes arrays, not text, images or named columns; ask it from Python")
         if fields.messages and (fields.text or fields.completion or fields.label):

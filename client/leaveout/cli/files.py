@@ -10,8 +10,10 @@ from typing import Any
 
 from leaveout.errors import InvalidArgument, first_line, listing
 from leaveout.extras import needs_extra
+from leaveout.preparation.categories import folded
 
 _SEPARATORS = ",\t;|"
+_OFTEN_UNQUOTED = "\t|"  # files with these separators may have no quoting at all
 _MOST_TITLE_LINES = 50
 
 # Where a record starts (a line from 1, or in Parquet a row from 0), and its values in the order asked.
@@ -29,6 +31,8 @@ def read_records(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
     read = (
         _parquet if place_name(path) == "record" else _json_lines if suffix in (".jsonl", ".ndjson", ".json") else _csv
     )
+    if read is not _json_lines and not path.is_file():
+        raise InvalidArgument(f"{path} is a folder or a pipe; save the rows in a file")
     try:
         yield from read(path, wanted)
     except UnicodeDecodeError:
@@ -36,12 +40,12 @@ def read_records(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
 
 
 def _find(names: Sequence[str], wanted: Sequence[str]) -> list[list[int]]:
-    """For each wanted name, the columns with it; or else those that differ only in case and outer spaces."""
+    """For each wanted name, the columns with it; or else those that differ only in case and spaces."""
     exact, alike = defaultdict(list), defaultdict(list)
     for at, name in enumerate(names):
         exact[name].append(at)
-        alike[name.strip().casefold()].append(at)
-    return [exact[name] or alike[name.strip().casefold()] for name in wanted]
+        alike[folded(name)].append(at)
+    return [exact[name] or alike[folded(name)] for name in wanted]
 
 
 def _positions(names: Sequence[str], wanted: Sequence[str], where: str) -> list[int]:
@@ -73,6 +77,12 @@ def _header(path: Path, wanted: Sequence[str]) -> tuple[int, str, list[str]]:
     return -likeliest[0][1], likeliest[1], likeliest[2]
 
 
+def _holds_records(cells: Sequence[str], separator: str, width: int) -> bool:
+    """Whether a record spans lines whose first and last are whole records too, if quotes are only text."""
+    lines = separator.join(cells).replace("\r", "\n").split("\n")
+    return len(lines) > 1 and min(lines[0].count(separator), lines[-1].count(separator)) >= width - 1
+
+
 def _csv(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     above, separator, names = _header(path, wanted)
@@ -90,6 +100,8 @@ def _csv(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
                 if any(map(str.strip, cells)):
                     if len(cells) < named or any(map(str.strip, cells[len(names) :])):
                         raise csv.Error(f"it has {len(cells)} fields, but the header has {named}")
+                    if separator in _OFTEN_UNQUOTED and _holds_records(cells, separator, named):
+                        raise csv.Error(f"a quote joins it with the records up to line {above + 1 + reader.line_num}")
                     if cells[:named] == names[:named]:
                         raise csv.Error("it repeats the header")
                     yield line, [cells[at] for at in positions]

@@ -192,8 +192,11 @@ def check_output(steps: Pipeline, given: Any, found: Column, place: Place) -> No
     # A pipeline works in float32 if its columns are.
     close = found.shape == expected.shape and np.isclose(found[:], expected, rtol=1e-4, atol=1e-5).all(1)
     if not np.all(close):
-        raise place.error(
-            int(np.argmin(close)),
-            "comes out of the pipeline unlike its stored description, as when a column tells '', None and NaN "
-            f"apart. {REMEDY}",
+        row = int(np.argmin(close))
+        notes = [note.text for note in place.notes if note.row == place.first + row]
+        cause = (
+            f"it {' and '.join(notes)}, while the pipeline takes it for unknown"
+            if notes
+            else "as when a column tells '', None and NaN apart"
         )
+        raise place.error(row, f"comes out of the pipeline unlike its stored description: {cause}. {REMEDY}")

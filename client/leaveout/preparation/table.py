@@ -1,6 +1,8 @@
 """Named columns to one vector for each row."""
 
+import functools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +13,7 @@ from leaveout import tensors
 from leaveout.columns import Column, Sparse, objects
 from leaveout.errors import InvalidArgument, ResourceExhausted, listing
 from leaveout.preparation.base import Place, Raw, require
+from leaveout.preparation.categories import Categories
 from leaveout.rows import ONLY_INPUT
 from leaveout.v1 import preparation_pb2 as pb
 
@@ -61,6 +64,10 @@ class TablePreparer:
         if not self._outputs or max(self._outputs) >= len(origins) or any(origins[at].text for at in self._outputs):
             raise InvalidArgument("the table's preparation must end in numeric columns; one-hot encode the text")
         self._origins = origins
+        known = defaultdict[str, list[str]](list)
+        for step in description.steps:
+            known[origins[step.source].name] += [*step.one_hot.categories.strings, *step.missing.strings]
+        self.categories = {column.name: Categories(known[column.name]) for column in self._columns if column.text}
         categories = sum(len(step.one_hot.slots) for step in description.steps)
         self._sparse = categories > 8 * (len(self._outputs) - categories + len(self._columns))
         self.rows_at_once = max(1, _DENSE_ELEMENTS // max(len(origins), len(self._outputs)))
@@ -69,7 +76,9 @@ class TablePreparer:
         count = require(raw, [column.name for column in self._columns])
         if count * len(self._outputs) > _MOST_ELEMENTS * (32 if self._sparse else 1):
             raise ResourceExhausted(f"{count} rows of {len(self._outputs)} features are too many at once; send fewer")
-        given = [_checked(raw[column.name], column, place) for column in self._columns]
+        given = [
+            _checked(raw[column.name], column.name, self.categories.get(column.name), place) for column in self._columns
+        ]
         parts: list[Any] = []
         for start in range(0, count, self.rows_at_once):
             some = [values[start : start + self.rows_at_once] for values in given]
@@ -90,16 +99,38 @@ class TablePreparer:
         return dense
 
 
-def _checked(values: np.ndarray, column: pb.TableColumn, place: Place) -> np.ndarray:
+def _checked(values: np.ndarray, name: str, categories: Categories | None, place: Place) -> np.ndarray:
+    """A column of text has `categories`."""
     if values.ndim != 1 or isinstance(values[0], bytes):
-        raise InvalidArgument(f"the column {column.name!r} must have one number or string for each row")
-    if column.text == (values.dtype.kind == "O"):
-        return values if column.text else values.astype(np.float64)
+        raise InvalidArgument(f"the column {name!r} must have one number or string for each row")
+    if categories and (values.dtype.kind == "O" or categories.has_numbers):
+        return _respelled(values, name, categories, place)
+    if not categories and values.dtype.kind != "O":
+        return values.astype(np.float64)
     filled = np.flatnonzero(~_is_empty(values))
     if len(filled):
-        found, wanted = values[filled].tolist()[0], "strings" if column.text else "numbers"
-        raise place.error(int(filled[0]), f"has {found!r} in the column {column.name!r}, which takes {wanted}")
-    return np.full(len(values), "", object) if column.text else np.full(len(values), np.nan)
+        found, wanted = values[filled].tolist()[0], "strings" if categories else "numbers"
+        raise place.error(int(filled[0]), f"has {found!r} in the column {name!r}, which takes {wanted}")
+    return np.full(len(values), "", object) if categories else np.full(len(values), np.nan)
+
+
+def _respelled(values: np.ndarray, name: str, categories: Categories, place: Place) -> np.ndarray:
+    """Strings, with each known category spelled as the model has it."""
+    cells, match = [value if value == value else "" for value in values.tolist()], functools.cache(categories.match)
+    for row, cell in enumerate(cells):
+        if cell in categories.known:
+            continue
+        (alike, certain), has = match(cell), f"has {cell!r:.80} in the column {name!r}"
+        if alike and not certain:
+            raise place.error(
+                row,
+                f"{has}, which may be {listing(alike)} spelled otherwise; write it as the model has it, or if it is "
+                "a new category, under a name unlike the known ones",
+            )
+        cells[row] = alike[0] if alike else str(cell)
+        if alike:
+            place.note(row, f"{has}, which is read as {repr(alike[0]) if alike[0] else 'an empty cell'}")
+    return objects(cells)
 
 
 def _compiled(step: pb.TableStep, origin: _Origin) -> tuple[_Step, list[_Origin]]:
@@ -127,6 +158,11 @@ def _compiled(step: pb.TableStep, origin: _Origin) -> tuple[_Step, list[_Origin]
     raise InvalidArgument(f"the table's preparation has a step that does not suit the column {origin.name!r}")
 
 
+def _rounded(value: Any) -> Any:
+    """A fraction is the same category in float32, in float64 and as a spreadsheet prints it."""
+    return np.float32(value) if isinstance(value, float) and abs(value) < 2**16 and value % 1 else value
+
+
 def _one_hot(step: pb.OneHot, origin: _Origin) -> tuple[_Step, list[_Origin]]:
     categories = tensors.decode(step.categories, "the categories").ravel().tolist()
     width = max(step.slots, default=-1) + 1
@@ -134,9 +170,13 @@ def _one_hot(step: pb.OneHot, origin: _Origin) -> tuple[_Step, list[_Origin]]:
         raise InvalidArgument(f"each category of the column {origin.name!r} needs one slot")
     slots = {value if value == value else "": slot for value, slot in zip(categories, step.slots, strict=True)}
     unknown = step.unknown if step.HasField("unknown") else None
+    keys = Counter(map(_rounded, slots))
+    rounded = {_rounded(value): value for value in slots if keys[_rounded(value)] == 1}
 
     def run(values: np.ndarray, place: Place) -> Sequence[np.ndarray]:
         cells = [value if value == value else "" for value in values.tolist()]
+        if not origin.text:
+            cells = [cell if cell in slots else rounded.get(_rounded(cell), cell) for cell in cells]
         found = [slots.get(cell, unknown) for cell in cells]
         for row in (row for row, cell in enumerate(cells) if cell not in slots):
             shown = "an empty cell" if cells[row] == "" else f"{cells[row]!r:.80}"

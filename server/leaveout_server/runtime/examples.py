@@ -9,6 +9,7 @@ import numpy as np
 from leaveout import tensors
 from leaveout.columns import Column, Pixels, Sparse
 from leaveout.errors import InvalidArgument, listing
+from leaveout.labels import ambiguous_numbers, named_numbers
 from leaveout.limits import MOST_QUERIES, MOST_ROW_ELEMENTS
 from leaveout.notes import RowNote
 from leaveout.preparation.base import Place, Preparer
@@ -30,6 +31,8 @@ class Signature:
 
     def __init__(self, inputs: Sequence[Input], classes: np.ndarray | None, class_names: Sequence[str] = ()) -> None:
         self.inputs, self.classes, self._class_names = list(inputs), classes, class_names
+        # A model that was registered with class numbers is asked with them too.
+        self._names_only = classes is not None and bool(named_numbers(class_names))
         self.names = [spec.name for spec in inputs]
         if not inputs or len(set(self.names)) < len(inputs):
             raise InvalidArgument("a model needs at least one input, and each needs its own name")
@@ -144,6 +147,8 @@ class Signature:
     def _like_training(self, targets: np.ndarray, known: Column | None, place: Place) -> np.ndarray:
         if self._class_names and targets.dtype.kind == "O":
             targets = tensors.class_numbers(targets, self._class_names, place.noun, place.first)
+        elif self._names_only:
+            raise ambiguous_numbers(self._class_names)
         elif self.classes is not None and not self._class_names:
             targets = tensors.class_numbers(targets, self.classes.tolist(), place.noun, place.first)
         if targets.dtype.kind == "O":
