@@ -50,7 +50,7 @@ def logistic(**options):
 
 
 def refitted(estimator, x, y, removed, weights=None):
-    """A real refit. Weights of 0 hold n, which matters to nothing but PoissonRegressor's alpha."""
+    """A real refit."""
     kept = np.delete(np.arange(len(y)), removed)
     return clone(estimator).fit(x[kept], y[kept], sample_weight=None if weights is None else weights[kept])
 

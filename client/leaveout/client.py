@@ -48,6 +48,7 @@ class Client:
         *,
         loss: str | Callable[..., Any] | None = None,
         l2: Penalty = None,
+        batch_size: int | None = None,
         weights: Any = None,
         ids: Any = None,
         parameters: str | Iterable[str] | None = None,
@@ -71,6 +72,7 @@ class Client:
             train,
             loss=loss,
             l2=l2,
+            batch_size=batch_size,
             weights=weights,
             ids=ids,
             parameters=parameters,
@@ -85,9 +87,8 @@ class Client:
         with suppress(InvalidArgument):  # shapes that depend on the data cannot be estimated; the build will judge
             if registration.size > _UNCHECKED_BYTES and (refusal := self._estimate(registration).refusal):
                 raise ResourceExhausted(refusal)
-        expects_optimum = registration.is_estimator and damping is None and curvature != "ekfac"
         registration.with_blobs()
-        registered = Model(self, self._connection.patiently(lambda: self._upload(name, registration)), expects_optimum)
+        registered = Model(self, self._connection.patiently(lambda: self._upload(name, registration)))
         return registered.wait() if wait else registered
 
     def estimate(self, model: Any, train: Any, **options: Any) -> Estimate:

@@ -47,6 +47,7 @@ class ModelInfo:
     index_bytes: int
     recall: float | None
     notes: tuple[str, ...]
+    caveats: tuple[str, ...]  # the notes that every answer carries
     takes: str | None  # the raw rows that it can prepare: "table", "text" or "image"
     columns: tuple[str, ...]  # of a table
 
@@ -84,6 +85,7 @@ class ModelInfo:
             index_bytes=info.index_bytes,
             recall=info.recall if info.HasField("recall") else None,
             notes=tuple(info.notes),
+            caveats=tuple(info.caveats),
             takes=info.preparation.WhichOneof("kind"),
             columns=tuple([column.name for column in info.preparation.table.columns] or info.inputs[0].columns),
         )

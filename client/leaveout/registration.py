@@ -14,7 +14,7 @@ from leaveout import blobs, tensors, training_rows
 from leaveout.errors import InvalidArgument, listing
 from leaveout.export.exported import Exported, matching
 from leaveout.extras import is_instance
-from leaveout.requests import number
+from leaveout.requests import number, whole_number
 from leaveout.rows import Rows, as_array
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import Examples, Tensor
@@ -35,8 +35,8 @@ class Blob:
 
 
 class Registration:
-    def __init__(self, exported: Exported, ids: np.ndarray | None, tokenizer: bytes, is_estimator: bool) -> None:
-        self._exported, self._ids, self._tokenizer, self.is_estimator = exported, ids, tokenizer, is_estimator
+    def __init__(self, exported: Exported, ids: np.ndarray | None, tokenizer: bytes) -> None:
+        self._exported, self._ids, self._tokenizer = exported, ids, tokenizer
         self.spec = exported.spec
         self.blobs: dict[str, Blob] = {}
 
@@ -94,6 +94,7 @@ def prepare(
     *,
     loss: str | Callable[..., Any] | None = None,
     l2: Penalty = None,
+    batch_size: int | None = None,
     weights: Any = None,
     ids: Any = None,
     parameters: str | Iterable[str] | None = None,
@@ -116,8 +117,8 @@ def prepare(
         )
     if not is_estimator:
         training = training_rows.for_module(model, train, loss, tokenizer, max_length, images, classes)
-    elif loss is not None or l2 is not None:
-        raise InvalidArgument("an estimator supplies its own loss and l2; leave them out")
+    elif loss is not None or l2 is not None or batch_size is not None:
+        raise InvalidArgument("an estimator supplies its own loss and l2, and takes no batch_size; leave them out")
     elif any(option is not None for option in (tokenizer, max_length, images, classes)):
         raise InvalidArgument("tokenizer, max_length, images and classes are for torch modules; leave them out")
     else:
@@ -135,7 +136,7 @@ def prepare(
     if is_estimator:
         from leaveout.export.estimator import export_estimator
 
-        exported = export_estimator(model, rows, weights, parameters, measures or {})
+        exported = export_estimator(model, rows, weights, parameters, measures or {}, as_fitted=damping is None)
     else:
         from leaveout.export.module import export_module
 
@@ -149,6 +150,10 @@ def prepare(
     spec.class_names.extend(training.class_names)
     if training.classes is not None:
         spec.classes.CopyFrom(tensors.encode(training.classes, packed=False))
+    if batch_size is not None:
+        if whole_number(batch_size, "batch_size") < 1:
+            raise InvalidArgument(f"batch_size must be 1 or more, not {batch_size}")
+        spec.loss.batch_rows = min(batch_size, len(rows)) * spec.loss.summed
     if damping is not None:
         spec.damping = number(damping, "damping")
     if l2 is not None:
@@ -156,7 +161,7 @@ def prepare(
         for glob, value in l2.items() if isinstance(l2, Mapping) else [("*", l2)]:
             spec.penalty.l2.update(dict.fromkeys(matching(glob, exported.aliases, "l2"), number(value, "l2")))
     exported.rows = _with_numeric_targets(exported.rows)
-    return Registration(exported, ids, training.tokenizer, is_estimator)
+    return Registration(exported, ids, training.tokenizer)
 
 
 def _split(estimator: Any) -> tuple[Any, Any]:

@@ -76,14 +76,13 @@ def test_heavy_tailed_inputs(client):
     np.testing.assert_allclose(loo.loo_loss - loo.loss, changes, rtol=0.01, atol=1e-12)
 
 
-def test_poisson_equals_refits_with_alpha_scaled_up(client):
+def test_poisson_equals_refits(client):
     x, y = regression(40)
     y = np.random.default_rng(0).poisson(np.exp(y / 2)).astype(float)
     weights = np.linspace(0.5, 3, 40)
 
     def fit(kept):
-        alpha = 0.1 * weights.sum() / weights[kept].sum()
-        return PoissonRegressor(alpha=alpha, solver="newton-cholesky", tol=1e-14).fit(x[kept], y[kept], weights[kept])
+        return PoissonRegressor(alpha=0.1, solver="newton-cholesky", tol=1e-14).fit(x[kept], y[kept], weights[kept])
 
     model = client.register("poisson", fit(np.arange(40)), (x, y), weights=weights)
     means = np.array([fit(np.delete(np.arange(40), i)).predict(x[[i]])[0] for i in range(40)])

@@ -7,9 +7,10 @@ import textwrap
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
+from sklearn.datasets import load_breast_cancer
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LinearRegression, LogisticRegression, LogisticRegressionCV, Ridge
-from sklearn.utils.class_weight import compute_class_weight
+from sklearn.linear_model import LinearRegression, LogisticRegression, LogisticRegressionCV, PoissonRegressor, Ridge
 
 import leaveout
 from oracle import assert_close
@@ -34,9 +35,6 @@ def test_logistic_options_equal_refits(client, options):
     estimator = logistic(**options).fit(x, y, weights)
     model = client.register("options", estimator, (x, y), weights=weights)
     assert model.info.distance < 1e-6
-    if estimator.class_weight == "balanced":  # class weights are held, not balanced again
-        held = compute_class_weight("balanced", classes=estimator.classes_, y=y, sample_weight=weights)
-        estimator.class_weight = dict(enumerate(held))
     change = log_loss(refitted(estimator, x, y, [70, 71], weights), x, y) - log_loss(estimator, x, y)
     assert_close(model.without([70, 71], (x, y)).change, change, 1e-5)
 
@@ -51,11 +49,76 @@ def test_default_tolerances_count_as_an_optimum(client, loader, scaled):
     assert client.register("default", LogisticRegression(max_iter=20000).fit(x, y), (x, y)).info.regime == "optimum"
 
 
-def test_missing_weights_raise_the_warning(client):
-    x, y = classification(200)
-    estimator = logistic().fit(x, y, np.where(y == 1, 5, 1))
-    with pytest.warns(leaveout.NotAtOptimumWarning, match="missing `weights`"):
-        client.register("unweighted", estimator, (x, y))
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("estimator", "scale"),
+    [
+        (LogisticRegression(), 1),
+        (LogisticRegression(max_iter=15), [1, 30, 1000, 1]),
+        (LogisticRegression(solver="liblinear"), 1),
+        (LogisticRegression(solver="saga"), 1),
+        (Ridge(), 1),
+        (Ridge(solver="lsqr"), 1),
+        (PoissonRegressor(), 1),
+    ],
+    ids=["lbfgs", "stopped early", "liblinear", "saga", "ridge", "lsqr", "poisson"],
+)
+def test_rows_that_were_not_fitted_are_refused_and_those_that_were_are_not(client, estimator, scale):
+    x, y = classification(50_000 if repr(estimator) == "LogisticRegression()" else 2000)
+    x, count, random = x * scale, len(y) * 4 // 5, np.random.default_rng(0)
+    weights, shuffled = random.uniform(0.5, 2, count), random.permutation(count)
+    train = x[:count], y[:count]
+    weighted, plain = clone(estimator).fit(*train, weights), clone(estimator).fit(*train)
+    assert client.estimate(weighted, train, weights=weights).refusal is None
+    assert client.estimate(plain, (x[shuffled], y[shuffled])).refusal is None
+    for fit, rows in ((weighted, train), (plain, (x, y)), (plain, (x[count:], y[count:]))):
+        with pytest.raises(leaveout.InvalidArgument, match=r"not fitted on these rows.*`weights`"):
+            client.register("other", fit, rows)
+    assert client.register("other", plain, (x[count:], y[count:]), damping=0.1).info.regime == "proximal"
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("options", [{}, {"max_iter": 3}, {"solver": "sag", "class_weight": "balanced"}], ids=str)
+def test_a_solver_that_stopped_early_is_answered_at_its_minimum(client, options):
+    x, y = load_breast_cancer(return_X_y=True)
+    with pytest.warns(leaveout.NotAtOptimumWarning, match="stopped short"):
+        client.register("early", LogisticRegression(**options).fit(x, y), (x, y))
+    model, tight = client.model("early"), logistic(class_weight=options.get("class_weight")).fit(x, y)
+    effect = model.without([40, 135, 297], (x, y))
+    assert_close(effect.change, log_loss(refitted(tight, x, y, [40, 135, 297]), x, y) - log_loss(tight, x, y), 1e-5)
+    assert "stopped short" in effect.notes[0]
+
+
+@pytest.mark.parametrize("case", ["two classes", "three classes", "poisson"])
+def test_what_fit_recomputes_from_the_rows_is_recomputed(client, case):
+    x, y = classification(1500, classes=3)
+    y = {"two classes": (y == 0) & (x[:, 1] > 0), "three classes": y, "poisson": y * (x[:, 0] > 0)}[case].astype(int)
+    weights = np.random.default_rng(0).uniform(0.5, 2, len(y))
+    poisson = PoissonRegressor(alpha=0.3, solver="newton-cholesky", tol=1e-12)
+    estimator = (poisson if case == "poisson" else logistic(class_weight="balanced", C=0.05)).fit(x, y, weights)
+    model, queries = client.register("own-fit", estimator, (x, y), weights=weights), (x[:9], y[:9])
+
+    def loss(fit, x=x[:9], y=y[:9]):
+        return fit.predict(x) - y * np.log(fit.predict(x)) if case == "poisson" else log_loss(fit, x, y)
+
+    half = np.flatnonzero(y == 1)[::2]
+    assert_close(model.without(half, queries).change, loss(refitted(estimator, x, y, half, weights)) - loss(estimator))
+    rows = [half[0], np.flatnonzero(y == 0)[0]]
+    for row, score, new in zip(
+        rows, model.scores(queries, rows=rows).T, model.score_new((x[rows], y[rows]), queries).T, strict=True
+    ):
+        less, more = (weights * (1 + step * (np.arange(len(y)) == row)) for step in (-1e-3, 1e-3))
+        slope = (loss(refitted(estimator, x, y, [], less)) - loss(refitted(estimator, x, y, [], more))) / 2e-3
+        assert_close(score, slope, 1e-4)
+        assert_close(new, -slope / weights[row], 1e-4)
+    found = model.leave_one_out(range(40))
+    refits = [loss(refitted(estimator, x, y, [row], weights), x[[row]], y[[row]])[0] for row in range(40)]
+    np.testing.assert_allclose(found.loo_loss - found.loss, refits - found.loss, rtol=0.01)
+    if case == "two classes":
+        query = np.argsort(np.abs(estimator.decision_function(x)))[[60]]
+        flip = model.smallest_flip(x[query])
+        assert flip.flipped
+        assert refitted(estimator, x, y, flip.rows, weights).predict(x[query]) != estimator.predict(x[query])
 
 
 def test_frames_are_matched_by_column_name_and_lend_their_index(client):

@@ -160,11 +160,6 @@ def test_half_precision_weights_are_scored_in_full_precision(client, dtype, curv
     assert_close(model.scores(train), oracle.scores(train, damping=0.01), 1e-4)
 
 
-def test_a_loss_that_is_no_sum_over_rows_is_pointed_out(client):
-    with pytest.warns(UserWarning, match="neither the sum nor the mean"):
-        client.register("rmse", mlp(4, 1), (TRAIN[0], TRAIN[0][:, :1] * 9), loss=lambda o, t: F.mse_loss(o, t).sqrt())
-
-
 def test_threads_can_register_at_once(client):
     networks = [mlp(4, 3 + width, 3) for width in range(4)]
     with ThreadPoolExecutor(4) as pool:

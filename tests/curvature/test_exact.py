@@ -8,6 +8,7 @@ from sklearn.linear_model import LinearRegression, Ridge
 from torch import nn
 
 import leaveout
+from leaveout_server.curvature import fit
 from oracle import Oracle, assert_close, margin, squared_error
 from samples import classification, log_loss, logistic, mlp, refitted, regression, trained
 
@@ -210,16 +211,33 @@ def test_the_regime_does_not_depend_on_the_targets_unit(client, factor):
     x, y = regression()
     estimator = Ridge().fit(x, y * factor)
     assert client.register("unit", estimator, (x, y * factor)).info.regime == "optimum"
-    with pytest.warns(leaveout.NotAtOptimumWarning, match="other rows"):
-        assert client.register("unit", estimator, (x[:12], y[:12] * factor)).info.regime == "proximal"
+    with pytest.raises(leaveout.InvalidArgument, match="not fitted on these rows"):
+        client.register("unit", estimator, (x[:12], y[:12] * factor))
 
 
 def test_separable_classes_have_no_optimum(client):
     x, _ = classification()
     y = (x[:, 0] > 0).astype(int)
+    estimator = logistic(C=np.inf, solver="lbfgs", tol=1e-10).fit(x, y)
+    with pytest.raises(leaveout.InvalidArgument, match=r"no minimum.*penalty"):
+        client.register("separable", estimator, (x, y))
+    assert np.isfinite(client.register("separable", estimator, (x, y), damping=1e-3).scores((x, y))).all()
+
+
+def test_a_separable_category_leaves_the_other_rows_answers(client):
+    x, y = classification(300)
+    x, y[:3] = np.c_[x, np.arange(300) < 3], 1
+    estimator, queries = logistic(C=np.inf, tol=1e-8).fit(x, y), (x[3:], y[3:])
     with pytest.warns(leaveout.NotAtOptimumWarning, match="separable"):
-        model = client.register("separable", logistic(C=np.inf, solver="lbfgs", tol=1e-10).fit(x, y), (x, y))
-    assert np.isfinite(model.scores((x, y))).all()
+        model = client.register("category", estimator, (x, y))
+    change = log_loss(refitted(estimator, x, y, [7, 8]), *queries) - log_loss(estimator, *queries)
+    assert_close(model.without([7, 8], queries).change, change, 0.05)
+
+
+def test_no_optimum_is_sought_where_the_rows_cannot_decide_one(client, monkeypatch):
+    monkeypatch.setattr(fit, "find_optimum", lambda *_: pytest.fail("it takes minutes, and cannot succeed"))
+    x, y = regression(60, 20)
+    assert client.register("wide", mlp(20, 64, 1, activation=nn.ReLU), (x, y), loss="mse").info.regime == "proximal"
 
 
 @pytest.mark.parametrize("span", [60, 1800])
@@ -239,13 +257,12 @@ def test_a_timestamp_column_gives_the_answers_of_a_centred_one(tmp_path, cache, 
         assert_close(model.without([3], measure=leaveout.Parameter("intercept")).change, [change], 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_an_unconverged_fit_on_unscaled_columns_is_not_damped_away(client):
+def test_an_unconverged_module_on_unscaled_columns_is_not_damped_away(client):
     x, y = classification(300)
     x = x * [1, 1, 100, 3000]
-    early = logistic().fit(x, y)
-    expected = client.register("converged", early, (x, y)).scores((x[:20], y[:20]))
-    early.coef_ *= 0.85
-    model = client.register("unconverged", early, (x, y))
+    estimator, early = logistic(C=np.inf).fit(x, y), nn.Linear(4, 1).double()
+    expected = client.register("converged", estimator, (x, y)).scores((x[:20], y[:20]))
+    early.load_state_dict({"weight": torch.tensor(0.85 * estimator.coef_), "bias": torch.tensor(estimator.intercept_)})
+    model = client.register("unconverged", early, (x, y), loss="binary_cross_entropy")
     assert model.info.regime == "proximal"
     assert np.linalg.norm(model.scores((x[:20], y[:20])) - expected) < 0.25 * np.linalg.norm(expected)

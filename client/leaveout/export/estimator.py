@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import sklearn
 from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, Ridge
 from sklearn.utils.class_weight import compute_class_weight
 
 from leaveout import tensors
-from leaveout.errors import InvalidArgument
+from leaveout.errors import FailedPrecondition, InvalidArgument
 from leaveout.export.exported import Exported, input_specs, matching
+from leaveout.export.fitted import check_fitted_rows
 from leaveout.rows import Rows
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.graph_pb2 import Argument, Graph, Node
@@ -23,6 +25,8 @@ def _check(estimator: Any, rows: Rows) -> None:
     if type(estimator) not in _SUPPORTED:
         names = ", ".join(supported.__name__ for supported in _SUPPORTED)
         raise InvalidArgument(f"{kind} is not supported; register one of {names}, or a torch module")
+    if tuple(map(int, sklearn.__version__.split(".")[:2])) < (1, 7):
+        raise FailedPrecondition(f"estimators need scikit-learn 1.7 or later, not {sklearn.__version__}; upgrade it")
     if not hasattr(estimator, "coef_"):
         raise InvalidArgument(f"the {kind} is not fitted; call fit() first")
     if getattr(estimator, "positive", False):
@@ -66,9 +70,10 @@ def _classifier(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Expor
         raise InvalidArgument("only binary and multinomial logistic regression are supported; refit with the defaults")
     assert rows.targets is not None
     numbers = tensors.class_numbers(rows.targets[:], classes.tolist(), "training row")
+    if len(np.unique(numbers)) < len(classes) and estimator.class_weight is not None:
+        raise InvalidArgument("the rows lack one of the estimator's classes; pass those that it was fitted on")
+    by_class = np.zeros(0)
     if estimator.class_weight is not None:
-        if len(np.unique(numbers)) < len(classes):
-            raise InvalidArgument("the rows lack one of the estimator's classes; pass those that it was fitted on")
         labels = classes[numbers]
         by_class = compute_class_weight(estimator.class_weight, classes=classes, y=labels, sample_weight=weights)
         weights = by_class[numbers] * (1 if weights is None else weights)
@@ -76,6 +81,8 @@ def _classifier(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Expor
         loss=pb.Loss(name=pb.LOSS_NAME_BINARY_CROSS_ENTROPY if binary else pb.LOSS_NAME_CROSS_ENTROPY),
         penalty=pb.Penalty(l2=_logistic_l2(estimator, len(rows))),
         classes=tensors.encode(np.array(classes.tolist()), packed=False),
+        solver=pb.Solver(balanced=estimator.class_weight == "balanced"),
+        class_weights=by_class.tolist(),
     )
     return Exported(spec, {}, replace(rows, targets=numbers), weights)
 
@@ -89,7 +96,9 @@ def _regressor(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Export
         loss, l2 = pb.LOSS_NAME_POISSON, alphas[0] * (1 if weights is None else weights.mean())
     else:
         loss, l2 = pb.LOSS_NAME_MSE, 2 * alphas[0] / (len(rows) * len(np.atleast_2d(estimator.coef_)))
-    return Exported(pb.ModelSpec(loss=pb.Loss(name=loss), penalty=pb.Penalty(l2={"coef": l2})), {}, rows, weights)
+    solver = pb.Solver(averaged=loss == pb.LOSS_NAME_POISSON and bool(l2))
+    spec = pb.ModelSpec(loss=pb.Loss(name=loss), penalty=pb.Penalty(l2={"coef": l2}), solver=solver)
+    return Exported(spec, {}, rows, weights)
 
 
 def export_estimator(
@@ -98,7 +107,9 @@ def export_estimator(
     weights: np.ndarray | None,
     parameters: str | Iterable[str] | None,
     measures: Mapping[str, Callable[..., Any]],
+    as_fitted: bool,
 ) -> Exported:
+    """With `as_fitted`, the rows must be those that it was fitted on."""
     _check(estimator, rows)
     exported = (_classifier if isinstance(estimator, LogisticRegression) else _regressor)(estimator, rows, weights)
     spec = exported.spec
@@ -107,6 +118,8 @@ def export_estimator(
     exported.weights = {"coef": coef}
     if estimator.fit_intercept:
         exported.weights["intercept"] = np.asarray(estimator.intercept_).reshape(coef.shape[:-1])
+    if as_fitted:
+        check_fitted_rows(estimator, exported, weights)
     exported.aliases = {name: name for name in exported.weights}
     spec.parameters.extend(matching("*" if parameters is None else parameters, exported.aliases, "parameters"))
     for name in set(spec.penalty.l2) - set(spec.parameters):

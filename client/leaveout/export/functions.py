@@ -22,8 +22,8 @@ class Applied(nn.Module):
         super().__init__()
         self.function = copy.deepcopy(function).to("cpu", dtype) if isinstance(function, nn.Module) else function
 
-    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.function(outputs, targets)
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
 
 
 def targets_like(targets: np.ndarray, outputs: Tensor) -> Tensor:
@@ -38,6 +38,7 @@ def export_function(
     outputs: Tensor,
     varying: Sequence[int],
     model: Sequence[Tensor],
+    *more: Tensor,
 ) -> Graph:
     """`outputs` is the first row's, and `varying` names its axes that follow the row's length."""
     if not callable(function) or isinstance(function, type):
@@ -49,7 +50,7 @@ def export_function(
     targets = torch.zeros(1) if known is None else targets_like(known[:1], outputs)
     live = outputs.detach().requires_grad_()
     try:
-        expected = applied(live, targets)
+        expected = applied(live, targets, *more)
     except Exception as error:
         raise InvalidArgument(
             f"{what} fails on one row's outputs {list(outputs.shape)} and {targets.dtype} targets "
@@ -65,19 +66,22 @@ def export_function(
     dynamic = [
         dict.fromkeys(varying, torch.export.Dim.AUTO),
         {axis: torch.export.Dim.AUTO for axis in range(1, targets.ndim) if targets.shape[axis] in lengths},
+        *({} for _ in more),
     ]
-    program = trace(applied, [outputs.detach(), targets], dynamic, what)
-    found = runner(program)(live, targets)
+    program = trace(applied, [outputs.detach(), targets, *more], dynamic, what)
+    found = runner(program)(live, targets, *more)
     if differ(found, expected) or differ(gradients(found, [live])[0], slope):
         raise InvalidArgument(f"{what} changes when it is exported; avoid randomness and custom autograd functions")
     if varying:
-        _pin_lengths_unless_free(exported, program, varying)
+        _pin_lengths_unless_free(exported, program, varying, 2 + len(more))
     return serialise(program, {}, what, exported.weights)
 
 
-def _pin_lengths_unless_free(exported: Exported, program: torch.export.ExportedProgram, varying: Sequence[int]) -> None:
+def _pin_lengths_unless_free(
+    exported: Exported, program: torch.export.ExportedProgram, varying: Sequence[int], inputs: int
+) -> None:
     """A function that was traced for one length, or that branches on it, holds the model to that length."""
-    shape = [node for node in program.graph.nodes if node.op == "placeholder"][-2].meta["val"].shape
+    shape = [node for node in program.graph.nodes if node.op == "placeholder"][-inputs].meta["val"].shape
     ranges = [
         program.range_constraints.get(getattr(getattr(shape[axis], "node", None), "expr", None)) for axis in varying
     ]

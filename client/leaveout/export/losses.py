@@ -1,8 +1,8 @@
-"""The training loss: a built-in one where it is, and the row weights that its mean over a batch implies."""
+"""The training loss: which one it is, and how the loss of a batch comes from its rows."""
 
 import inspect
-import warnings
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,14 @@ from leaveout.columns import Column
 from leaveout.errors import InvalidArgument, listing
 from leaveout.export.exported import Exported
 from leaveout.export.functions import Applied, Function, export_function, targets_like
-from leaveout.export.tracing import differ
+from leaveout.export.links import find_link, refuse_second_link
+from leaveout.export.probes import Probe, as_labels, equal_built_in, reduction_of, varied_rows
+from leaveout.export.serialise import serialise
+from leaveout.export.sums import Split, split_into_sums
+from leaveout.export.tracing import trace
 from leaveout.v1 import model_service_pb2 as pb
 
-_BUILT_IN = {name.removeprefix("LOSS_NAME_").lower(): value for name, value in pb.LossName.items() if value}
+_NAMES = {name.removeprefix("LOSS_NAME_").lower(): value for name, value in pb.LossName.items() if value}
 _BLOCK_ELEMENTS = 2**22
 
 
@@ -29,35 +33,26 @@ def add_loss(
     varying: Sequence[int],
     model: Sequence[Tensor],
 ) -> None:
-    if loss is None or (isinstance(loss, str) and loss not in _BUILT_IN):
-        raise InvalidArgument(f"a module needs `loss`: one of {listing(_BUILT_IN)}, or a function; not {loss!r}")
-    if exported.rows.targets is None and loss not in ("causal_lm", "seq2seq_lm"):
-        raise InvalidArgument("training rows need targets; pass (inputs, targets)")
-    targets = exported.rows.targets
-    if loss == "cross_entropy" and outputs.ndim == 3 and list(varying) == [1]:
-        loss = _token_cross_entropy
-    name = loss if isinstance(loss, str) else _built_in_equal(loss, outputs, targets)
-    if name:
-        exported.spec.loss.name = _BUILT_IN[name]
-    elif not isinstance(loss, str):
-        exported.spec.loss.graph.CopyFrom(export_function(exported, loss, "the loss", outputs, varying, model))
-    if name == loss == "cross_entropy" and targets is not None and targets.shape[1:] == outputs.shape[2:] != ():
-        loss = _labels_cross_entropy
-    if isinstance(loss, str) or targets is None:
-        return
-    applied = Applied(loss, outputs.dtype)
-    if (by_class := _cancelled_weights(applied, outputs, targets)) is not None:
-        exported.row_weights = by_class * (1 if exported.row_weights is None else exported.row_weights)
-    elif not name and not _adds_up(applied, outputs.detach(), targets):
-        warnings.warn(
-            "the loss of a batch is neither the sum nor the mean of its rows' losses, so applying it to one row at "
-            "a time describes another objective than training had; for RMSE, pass 'mse', which has the same optimum",
-            stacklevel=5,
+    if loss is None or isinstance(loss, type) or not (loss in _NAMES if isinstance(loss, str) else callable(loss)):
+        raise InvalidArgument(
+            f"a module needs `loss`: one of {listing(_NAMES)}, a function, or a loss module's instance; not {loss!r}"
         )
-
-
-def _labels_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(outputs, targets.long())
+    spec, targets = exported.spec, exported.rows.targets
+    if targets is None and loss not in ("causal_lm", "seq2seq_lm"):
+        raise InvalidArgument("training rows need targets; pass (inputs, targets)")
+    if not isinstance(loss, str):
+        _add_function(exported, loss, outputs, varying, model)
+        return
+    refuse_second_link(spec.graph, loss)
+    if loss == "cross_entropy" and outputs.ndim == 3 and list(varying) == [1]:
+        _add_function(exported, _token_cross_entropy, outputs, varying, model)
+        return
+    spec.loss.name = _NAMES[loss]
+    if loss == "cross_entropy" and targets is not None:
+        if (link := find_link(spec.graph)) and link.name == "log_softmax":  # which the loss would only repeat
+            spec.link.CopyFrom(link.split_off())
+        if targets.shape[1:] == outputs.shape[2:] != ():
+            _weigh_rows(exported, _label_weights(lambda z, y: F.cross_entropy(z, y.long()), outputs, targets))
 
 
 def _token_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -65,34 +60,89 @@ def _token_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(outputs.mT, targets)
 
 
-def _together_and_alone(loss: Applied, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, Tensor]:
-    """The loss of a batch of two unlike rows, and of each on its own."""
-    pair, labels = torch.cat([outputs, outputs / 2]), targets_like(targets, outputs)
-    return loss(pair, labels).sum(), torch.stack([loss(pair[row, None], labels[row, None]).sum() for row in (0, 1)])
+def _readings(loss: Function, outputs: Tensor, targets: np.ndarray) -> Iterator[Function]:
+    """The loss as it is, and then with the targets in the shape and type that a training loop would give them."""
+    yield loss
+    if targets[0].size == outputs.numel():
+        yield lambda z, y: loss(z, y.reshape(z.shape).to(z.dtype))
+    elif outputs.ndim > 1 and targets[0].size * outputs.shape[1] == outputs.numel():
+        yield lambda z, y: loss(z, as_labels(z, y))
 
 
-def _adds_up(loss: Applied, outputs: Tensor, targets: Column) -> bool:
-    other = int((targets[:1000] != targets[:1]).reshape(len(targets[:1000]), -1).any(1).argmax())
-    try:
-        together, alone = _together_and_alone(loss, outputs, targets[[0, other]])
-    except Exception:
-        return True  # written for one row only
-    return not all(differ(together, expected) for expected in (alone.mean(), alone.sum(), alone[0]))
+def _add_function(
+    exported: Exported, function: Function, outputs: Tensor, varying: Sequence[int], model: Sequence[Tensor]
+) -> None:
+    spec, targets = exported.spec, exported.rows.targets
+    assert targets is not None
+    some = targets[varied_rows(targets, outputs)]
+    # Half precision would hide what the probes look for, but the function may hold tensors that insist on it.
+    probed = outputs.detach().to(torch.promote_types(outputs.dtype, torch.float32))
+    if Probe.near(probed, some)[:1].result(Applied(function, probed.dtype)) is None:
+        probed = outputs.detach()
+    readings = list(_readings(Applied(function, probed.dtype), outputs, some))
+    name = _built_in(exported, readings, probed, some)
+    if name:
+        spec.loss.name = _NAMES[name]
+    else:
+        spec.loss.graph.CopyFrom(export_function(exported, function, "the loss", outputs, varying, model))
+
+    probe = Probe.near(probed, some)
+    readings = [loss for loss in readings if probe[:1].result(loss) is not None] or readings
+    for loss in readings:
+        weights = _label_weights(loss, probed, targets)
+        if weights is not None and _is_weighted_mean(loss, probe, weights[varied_rows(targets, outputs)]):
+            _weigh_rows(exported, weights)
+            if name == "cross_entropy" and outputs.ndim == 2:
+                spec.class_weights.extend(_class_weights(weights / weights.mean(), targets, outputs.shape[1]))
+            return
+        if reduction := reduction_of(loss, probe):
+            spec.loss.summed = reduction == "sum"
+            return
+    for loss in readings:
+        if split := split_into_sums(loss, probe):
+            if name:  # the name would promise a mean over rows
+                spec.loss.graph.CopyFrom(export_function(exported, loss, "the loss", probed, varying, model))
+            spec.loss.summed = not probe.agree(probe.twice().together(loss), probe.together(loss), 1e3)
+            _add_sums(exported, split, probe[:1], varying)
+            return
+    raise InvalidArgument(
+        "the loss of a batch is no function of sums over its rows, so rows interact, as in a contrastive or ranking "
+        "loss, and none has a gradient of its own; make each row a whole group, with its negatives or rivals, or "
+        "write the loss with sum() and mean() over the rows"
+    )
 
 
-def _built_in_equal(loss: Any, outputs: Tensor, targets: Any) -> str | None:
-    """The server knows more about a built-in loss, and is quicker with it."""
-    mean = getattr(loss, "reduction", "mean") == "mean"
-    plain = getattr(loss, "weight", None) is None and getattr(loss, "pos_weight", None) is None
-    if type(loss) is nn.CrossEntropyLoss or loss is F.cross_entropy:
-        standard = getattr(loss, "ignore_index", -100) == -100 and not getattr(loss, "label_smoothing", 0)
-        one_label = outputs.ndim == 2 and targets.dtype.kind == "i"
-        return "cross_entropy" if standard and ((plain and mean) or (one_label and (plain or mean))) else None
-    if type(loss) is nn.MSELoss or loss is F.mse_loss:
-        return "mse" if mean else None
-    if type(loss) is nn.BCEWithLogitsLoss or loss is F.binary_cross_entropy_with_logits:
-        return "binary_cross_entropy" if mean and plain else None
-    return None
+def _built_in(exported: Exported, readings: Sequence[Function], outputs: Tensor, targets: np.ndarray) -> str | None:
+    """The built-in loss that it is. The module's last sigmoid or softmax becomes a part of the loss, if it can."""
+
+    def name_after(step: Function) -> str | None:
+        names = (equal_built_in(lambda z, y, loss=loss: loss(step(z), y), outputs, targets) for loss in readings)
+        return next(filter(None, names), None)
+
+    link = find_link(exported.spec.graph)
+    linked = name_after(link) if link else None
+    name = linked or name_after(lambda z: z)
+    if link and (linked or not name):
+        exported.spec.link.CopyFrom(link.split_off())
+    return name
+
+
+def _add_sums(exported: Exported, split: Split, row: Probe, varying: Sequence[int]) -> None:
+    class Value(nn.Module):
+        def forward(self, sums: Tensor) -> Tensor:
+            return split.loss(row.outputs, row.targets, sums)[1]
+
+    def terms(outputs: Tensor, targets: Tensor, sums: Tensor) -> Tensor:
+        return split.loss(outputs, targets, sums)[0]
+
+    exported.spec.loss.sums.CopyFrom(
+        pb.Sums(
+            terms=export_function(exported, terms, "the loss's sums", row.outputs, varying, (), split.sums),
+            value=serialise(trace(Value(), [split.sums], [], "the loss"), {}, "the loss's value", exported.weights),
+            count=split.sums.shape[1],
+            depth=split.depth,
+        )
+    )
 
 
 class _ClassWeights(TorchFunctionMode):
@@ -117,30 +167,37 @@ class _ClassWeights(TorchFunctionMode):
         return function(*arguments, **keywords)
 
 
-def _cancelled_weights(loss: Applied, outputs: Tensor, targets: Any) -> np.ndarray | None:
-    """Class weights and label counts cancel in the mean over one row, so they become row weights with mean 1."""
+def _label_weights(loss: Function, outputs: Tensor, targets: Column) -> np.ndarray | None:
+    """What each row adds to the divisor of a mean cross-entropy: class weights and label counts. None if all alike."""
     parts, size = [], max(1, _BLOCK_ELEMENTS // outputs.numel())
-    outputs = outputs.detach()
     for start in range(0, len(targets), size):
         block = targets_like(targets[start : start + size], outputs)
         with _ClassWeights() as watcher:
-            loss(outputs, block[:1])
+            Probe(outputs.detach(), block[:1]).result(loss)
             if watcher.found is None:
                 return None
-            loss(outputs.expand(len(block), *outputs.shape[1:]).contiguous(), block)
+            Probe(outputs.detach().expand(len(block), *outputs.shape[1:]).contiguous(), block).result(loss)
         if watcher.found.numel() % len(block):
             return None  # written for one row only
         parts.append(watcher.found.reshape(len(block), -1).sum(1).double().numpy())
     weights = np.concatenate(parts)
-    if weights.min() == weights.max():
-        return None
+    return None if weights.min() == weights.max() else weights
 
-    unlike = [int(weights.argmax()), int(np.where(weights > 0, weights, np.inf).argmin())]
+
+def _is_weighted_mean(loss: Function, probe: Probe, weights: np.ndarray) -> bool:
     with _ClassWeights():
-        together, alone = _together_and_alone(loss, outputs, targets[unlike])
-    if differ(together, alone @ torch.from_numpy(weights[unlike] / weights[unlike].sum()).to(alone)):
-        raise InvalidArgument(
-            "the loss mixes class-weighted and other terms, so it is no weighted mean over rows; "
-            "use reduction='none' and apply the weights yourself"
-        )
-    return weights / weights.mean()
+        alone = np.where(weights > 0, probe.alone(loss), 0)
+        batches = [rows for rows in probe.batches() if weights[rows].any()]
+        means = [np.average(alone[rows], weights=weights[rows]) for rows in batches]
+        return probe.agree(np.array([probe[rows].together(loss) for rows in batches]), np.array(means), 1)
+
+
+def _weigh_rows(exported: Exported, weights: np.ndarray | None) -> None:
+    """They cancel in the mean over one row, so they become row weights with mean 1."""
+    if weights is not None:
+        exported.row_weights = weights / weights.mean() * (1 if exported.row_weights is None else exported.row_weights)
+
+
+def _class_weights(weights: np.ndarray, targets: Column, classes: int) -> list[float]:
+    by_label = dict(zip(targets[:].ravel().tolist(), weights.tolist(), strict=False))
+    return [by_label.get(label, 1.0) for label in range(classes)] if math.prod(targets.shape[1:]) == 1 else []

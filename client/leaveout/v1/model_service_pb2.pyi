@@ -156,6 +156,9 @@ class ModelSpec(google.protobuf.message.Message):
     TARGET_COLUMNS_FIELD_NUMBER: builtins.int
     PREPARATION_FIELD_NUMBER: builtins.int
     CLASS_NAMES_FIELD_NUMBER: builtins.int
+    LINK_FIELD_NUMBER: builtins.int
+    SOLVER_FIELD_NUMBER: builtins.int
+    CLASS_WEIGHTS_FIELD_NUMBER: builtins.int
     row_weights: builtins.str
     """A blob holding a serialised Tensor with one weight for each row. Empty means all 1."""
     ids: builtins.str
@@ -219,6 +222,20 @@ class ModelSpec(google.protobuf.message.Message):
     def class_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """A module's name for each class, if it has any. A query's label may then be a name or a class number."""
 
+    @property
+    def link(self) -> leaveout.v1.graph_pb2.Graph:
+        """If set, `graph` gives logits or log means, and this gives the model's outputs from them. Built-in losses
+        and the margin take the former; graphs of losses and measures, and callers, get the latter.
+        """
+
+    @property
+    def solver(self) -> global___Solver:
+        """Set if the weights come from a solver that was heading for the minimum on these rows."""
+
+    @property
+    def class_weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The factor of each class in `row_weights`, if classes are weighted. A new row gets its class's."""
+
     def __init__(
         self,
         *,
@@ -238,12 +255,37 @@ class ModelSpec(google.protobuf.message.Message):
         target_columns: collections.abc.Iterable[builtins.str] | None = ...,
         preparation: leaveout.v1.preparation_pb2.Preparation | None = ...,
         class_names: collections.abc.Iterable[builtins.str] | None = ...,
+        link: leaveout.v1.graph_pb2.Graph | None = ...,
+        solver: global___Solver | None = ...,
+        class_weights: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "damping", b"damping", "graph", b"graph", "loss", b"loss", "penalty", b"penalty", "preparation", b"preparation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "class_names", b"class_names", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "row_weights", b"row_weights", "rows", b"rows", "target_columns", b"target_columns", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "damping", b"damping", "graph", b"graph", "link", b"link", "loss", b"loss", "penalty", b"penalty", "preparation", b"preparation", "solver", b"solver"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "class_names", b"class_names", "class_weights", b"class_weights", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "inputs", b"inputs", "link", b"link", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "row_weights", b"row_weights", "rows", b"rows", "solver", b"solver", "target_columns", b"target_columns", "weights", b"weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_damping", b"_damping"]) -> typing.Literal["damping"] | None: ...
 
 global___ModelSpec = ModelSpec
+
+@typing.final
+class Solver(google.protobuf.message.Message):
+    """What a solver does when it is run again on other rows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BALANCED_FIELD_NUMBER: builtins.int
+    AVERAGED_FIELD_NUMBER: builtins.int
+    balanced: builtins.bool
+    """It weights the classes anew, so that all weigh the same."""
+    averaged: builtins.bool
+    """It divides the loss by the weight of the rows that it is given."""
+    def __init__(
+        self,
+        *,
+        balanced: builtins.bool = ...,
+        averaged: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["averaged", b"averaged", "balanced", b"balanced"]) -> None: ...
+
+global___Solver = Solver
 
 @typing.final
 class Input(google.protobuf.message.Message):
@@ -326,23 +368,72 @@ class Loss(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     GRAPH_FIELD_NUMBER: builtins.int
+    SUMS_FIELD_NUMBER: builtins.int
+    SUMMED_FIELD_NUMBER: builtins.int
+    BATCH_ROWS_FIELD_NUMBER: builtins.int
     name: global___LossName.ValueType
     """A built-in loss."""
+    summed: builtins.bool
+    """The loss of a batch grows with its rows, as a sum does. The penalty was added to that."""
+    batch_rows: builtins.int
+    """The rows in a batch, for a summed loss. 0 means all of them."""
     @property
     def graph(self) -> leaveout.v1.graph_pb2.Graph:
         """A function of one row's outputs and targets. A result with several elements is summed."""
+
+    @property
+    def sums(self) -> global___Sums:
+        """The loss of a batch, if that is no sum or mean of its rows' losses. `graph` is then only a measure."""
 
     def __init__(
         self,
         *,
         name: global___LossName.ValueType = ...,
         graph: leaveout.v1.graph_pb2.Graph | None = ...,
+        sums: global___Sums | None = ...,
+        summed: builtins.bool = ...,
+        batch_rows: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["graph", b"graph", "kind", b"kind", "name", b"name"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["graph", b"graph", "kind", b"kind", "name", b"name"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["graph", b"graph", "kind", b"kind", "name", b"name", "sums", b"sums"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch_rows", b"batch_rows", "graph", b"graph", "kind", b"kind", "name", b"name", "summed", b"summed", "sums", b"sums"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["name", "graph"] | None: ...
 
 global___Loss = Loss
+
+@typing.final
+class Sums(google.protobuf.message.Message):
+    """A loss that is a function of sums over a batch's rows, such as a root mean square."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TERMS_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    DEPTH_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    """How many sums there are."""
+    depth: builtins.int
+    """The longest chain of sums of which each uses the one before. It is 1 if no term uses a sum."""
+    @property
+    def terms(self) -> leaveout.v1.graph_pb2.Graph:
+        """A row's term in each sum, from its outputs (0), its targets (1) and the sums (2), which are [1, count]."""
+
+    @property
+    def value(self) -> leaveout.v1.graph_pb2.Graph:
+        """The loss, from the sums (0)."""
+
+    def __init__(
+        self,
+        *,
+        terms: leaveout.v1.graph_pb2.Graph | None = ...,
+        value: leaveout.v1.graph_pb2.Graph | None = ...,
+        count: builtins.int = ...,
+        depth: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["terms", b"terms", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "depth", b"depth", "terms", b"terms", "value", b"value"]) -> None: ...
+
+global___Sums = Sums
 
 @typing.final
 class Penalty(google.protobuf.message.Message):

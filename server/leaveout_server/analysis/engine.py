@@ -1,11 +1,12 @@
 """Everything that answering questions about one model version needs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from leaveout_server.curvature.fit import Fit
+from leaveout_server.graph.losses import Link
 from leaveout_server.graph.measures import Measure
 from leaveout_server.graph.network import Network
 from leaveout_server.index.base import Index
@@ -18,6 +19,8 @@ class Engine:
     index: Index
     measures: Mapping[str, Measure]
     classes: int  # 0 unless each row has one class
+    link: Link
+    class_weights: Sequence[float]  # the row weight of a new row of each class, if classes are weighted
     remembered: dict[str, Tensor] = field(default_factory=dict)  # small results that every caller shares
 
     @property

@@ -65,6 +65,10 @@ class Group:
         if not len(numbers):
             return
         loss, gradient = objective.loss_and_gradient(objective.theta[None], numbers=numbers)
+        if objective.coupling:
+            gradient = (
+                gradient + objective.coupling.features[numbers.to(gradient.device)].sum(0) @ objective.coupling.pulls
+            )
         self.step = fit.inverse.solve(gradient)[0]
         if method is Method.FIRST_ORDER:
             return

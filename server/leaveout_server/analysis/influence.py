@@ -82,6 +82,8 @@ def influence(engine: Engine, question: Question, options: Options) -> Iterator[
             solves = Solves(solution.residuals.tolist(), solution.steps.tolist(), solution.converged.tolist())
             directions = solution.vectors
             scores = scores_along(objective, directions, candidates)
+            if objective.coupling:
+                scores = scores + objective.coupling.scores(directions, candidates)
             top = None if top_k is None else top_of(scores, top_k, options.select)
         elif top_k is None:
             scores = engine.index.scores(posed.gradients, candidates)

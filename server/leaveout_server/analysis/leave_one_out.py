@@ -1,12 +1,14 @@
 """What each training row's own prediction would be had it been left out."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from leaveout_server.analysis.approximate import approximate_leave_one_out
 from leaveout_server.analysis.engine import Engine
+from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.removal import NO_MINIMUM, REFIT_TOLERANCE, Downdate, Method
 from leaveout_server.analysis.row_effects import RowEffects, refit_each, row_effects
 from leaveout_server.curvature.ekfac import KroneckerInverse
@@ -14,6 +16,7 @@ from leaveout_server.graph.network import unit_cotangents
 from leaveout_server.graph.rows import Batch
 
 _LEVERAGE_ONE = "the row has leverage 1: it alone decides a direction of the parameters, so no refit can predict it"
+_NO_OWN_LOSS = "the loss is not defined for this row alone"
 # On a log scale the Newton step's relative error is at most about half of how far it moves the outputs.
 _TRUSTED_MOVE = 0.01
 # The step still to go when a refit stops. It is then taken, which leaves a small share of even that.
@@ -43,6 +46,13 @@ class _Steps:
         # What each step does to the row's own outputs, to first order.
         self.first_order = (self._pulls @ kernel)[:, 0]
         self.newton = self.first_order + downdate.correction(self._pulls[:, 0])
+        coupling = fit.objective.coupling
+        self._through_sums = coupling.gradients(batch.numbers) if coupling else None
+        self.shares = coupling.shares(batch.numbers) if coupling else torch.zeros_like(self.leverage)
+        if coupling:
+            self.first_order, self.newton = (
+                torch.linalg.vecdot(self._jacobians, self._step(newton)[:, None]) for newton in (False, True)
+            )
 
     def sizes(self) -> tuple[Tensor, Tensor]:
         """How far the Newton step moves each row's own outputs, and its length by the curvature."""
@@ -50,7 +60,14 @@ class _Steps:
         return span, torch.linalg.vecdot(self._pulls[:, 0], self.newton).abs().sqrt()
 
     def gradients(self) -> Tensor:
-        return (self._pulls @ self._jacobians)[:, 0]
+        own = (self._pulls @ self._jacobians)[:, 0]
+        return own if self._through_sums is None else own + self._through_sums
+
+    def _step(self, newton: bool) -> Tensor:
+        step = (self._pulls @ self._solved)[:, 0]
+        if self._through_sums is not None:
+            step = step + self._fit.inverse.solve(self._through_sums)
+        return step + self.downdate().correction(self.gradients()) if newton else step
 
     def downdate(self) -> Downdate:
         return Downdate(self._fit, self._roots @ self._jacobians, self._roots @ self._solved)
@@ -59,9 +76,7 @@ class _Steps:
         network = self._fit.objective.network
         if network.is_linear:
             return self.outputs + (self.newton if newton else self.first_order).reshape(self.outputs.shape)
-        step = (self._pulls @ self._solved)[:, 0]
-        step = step + self.downdate().correction(self.gradients()) if newton else step
-        return network.own_outputs_at(network.theta + step, self._batch)
+        return network.own_outputs_at(network.theta + self._step(newton), self._batch)
 
 
 def _products(left: Tensor, right: Tensor) -> Tensor:
@@ -98,7 +113,9 @@ def _needs_refit(engine: Engine, steps: _Steps, method: Method) -> Tensor:
     automatic = method is Method.AUTO and fit.at_optimum and not (linear and loss.quadratic)
     if automatic and linear and loss.on_log_scale:
         span, length = steps.sizes()
-        return ~steps.undefined & (torch.maximum(span, length * _typical_move(engine)) > _TRUSTED_MOVE)
+        # The step also leaves out how the sums change the curvature, which is by about the row's share of them.
+        error = torch.maximum(span, length * _typical_move(engine)) + 2 * steps.shares
+        return ~steps.undefined & (error > _TRUSTED_MOVE)
     return ~steps.undefined & (automatic or method is Method.REFIT)
 
 
@@ -123,7 +140,7 @@ def _effects(engine: Engine, batch: Batch, method: Method) -> RowEffects:
         change = loss.values(outputs, batch) - losses
     # A change smaller than rounding can come out with either sign.
     change = change * (change.abs() > 16 * torch.finfo(change.dtype).eps * losses.abs())
-    reasons = {_LEVERAGE_ONE: steps.undefined, NO_MINIMUM: failed}
+    reasons = {_NO_OWN_LOSS: ~losses.isfinite(), _LEVERAGE_ONE: steps.undefined, NO_MINIMUM: failed}
     methods = torch.where(refitted, Method.REFIT.value, (Method.FIRST_ORDER if first_order else Method.NEWTON).value)
     return row_effects(batch, losses, losses + change, outputs, steps.leverage, methods, reasons)
 
@@ -132,3 +149,11 @@ def leave_one_out(engine: Engine, numbers: Tensor | None, method: Method) -> Ite
     if isinstance(inverse := engine.fit.inverse, KroneckerInverse):
         return approximate_leave_one_out(engine, inverse, numbers, method)
     return engine.fit.objective.rows.map(lambda batch: _effects(engine, batch, method), _row_bytes(engine), numbers)
+
+
+def as_model_outputs(engine: Engine, found: RowEffects) -> RowEffects:
+    """With probabilities in place of logits, if those are what the model gives."""
+    if found.loo_outputs is None:
+        return found
+    outputs = torch.from_numpy(found.loo_outputs).to(engine.given.theta.device)
+    return replace(found, loo_outputs=to_host(engine.link(outputs)))

@@ -10,6 +10,8 @@ from torch import Tensor
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.influence import NO_GRADIENT, Influences, marked, to_host
 from leaveout_server.analysis.question import UNSEEN, Posed, Question
+from leaveout_server.curvature.coupling import row_features
+from leaveout_server.graph.losses import targets_of
 from leaveout_server.graph.rows import Batch, Rows
 from leaveout_server.index.live import scores_along
 
@@ -27,16 +29,25 @@ def score_new(engine: Engine, question: Question, candidates: Rows) -> Iterator[
         outputs = network.outputs(batch)
         objective.loss.plain.check(outputs, batch)
         batch.refuse(~objective.loss.values(outputs, batch).isfinite(), "its loss is NaN or infinite")
+        weights = torch.ones_like(batch.weights)
+        if engine.class_weights:
+            weights = weights.new_tensor(engine.class_weights)[targets_of(batch).reshape(-1).long().clamp_min(0)]
         if inverse.singular:
-            return [inverse.unseen(objective.row_gradients(batch).flat()[:, 0])]
-        return [torch.zeros(len(batch), dtype=torch.bool, device=outputs.device)]
+            return [weights, inverse.unseen(objective.row_gradients(batch).flat()[:, 0])]
+        return [weights, torch.zeros(len(batch), dtype=torch.bool, device=outputs.device)]
 
-    (novel,) = candidates.collect(check, objective.row_bytes(extra=3 * len(network.theta) * inverse.singular))
+    weights, novel = candidates.collect(check, objective.row_bytes(extra=3 * len(network.theta) * inverse.singular))
+
+    if coupling := objective.coupling:
+        coupling = replace(coupling, features=row_features(objective, coupling.point, coupling.used))
 
     def work(posed: Posed) -> Influences:
         directions = inverse.solve_rows(posed.gradients, network.layout)[:, 0]
+        scores = scores_along(objective, directions, None)
+        if coupling:
+            scores = scores + coupling.scores(directions, None)
         # Each candidate's gradient comes weighted by one over their number.
-        scores = scores_along(objective, directions, None) * (-len(candidates) / len(fit.objective.rows))
+        scores = scores * weights * (-len(candidates) / len(fit.objective.rows))
         reasons = {NO_GRADIENT: ~scores.isfinite().all(1)}
         reasons |= {UNSEEN: inverse.unseen(posed.gradients.flat()[:, 0])} if inverse.singular else {}
         undefined, (scores,) = marked(reasons, np.arange(len(posed)), scores)

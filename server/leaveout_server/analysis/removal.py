@@ -92,5 +92,8 @@ def refit(
 
     tolerance = max(tolerance, 1e4 * torch.finfo(start.dtype).eps)
     problems = Problems(evaluate, precondition)
-    minima, reached = minimise(problems, start, known["value"] - losses, -gradients, tolerance)
+    first = known["value"] - losses, -gradients
+    if objective.sums:  # then those hold only to first order
+        first = evaluate(start.expand_as(gradients), torch.arange(len(gradients), device=start.device))
+    minima, reached = minimise(problems, start, *first, tolerance)
     return minima - start, reached

@@ -31,7 +31,8 @@ class Training:
 
     def __init__(self, objective: Objective, steps: int | None, groups: int) -> None:
         # A batch is too small for ranks to share.
-        self._objective = objective = replace(objective, loss=objective.loss.plain, team=None)
+        loss = objective.loss if objective.loss.temperature == 1 else objective.loss.plain
+        self._objective = objective = replace(objective, loss=loss, team=None)
         rows, theta = objective.rows, objective.theta
         affordable = _BUDGET / (groups + 1) / (objective.pass_products / len(rows))  # rows for each run
         self._batch = min(len(rows), _BATCH_ROWS if affordable > _BATCH_ROWS * _MOST_STEPS / 4 else _COSTLY_BATCH_ROWS)

@@ -9,19 +9,30 @@ from torch import Tensor
 
 from leaveout.errors import InvalidArgument
 from leaveout_server.curvature import defaults
-from leaveout_server.curvature.calibration import calibrate
 from leaveout_server.curvature.centring import find_centres
 from leaveout_server.curvature.conjugate_gradients import Solution, conjugate_gradients
+from leaveout_server.curvature.coupling import Coupling
+from leaveout_server.curvature.damping import damped_exact, damped_kronecker
 from leaveout_server.curvature.dense import DenseInverse
-from leaveout_server.curvature.ekfac import KroneckerInverse, describe, eigendecompose
+from leaveout_server.curvature.ekfac import KroneckerInverse, describe
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.curvature.optimum import Space, find_optimum, gauss_newton_space, in_row_space
+from leaveout_server.curvature.optimum import (
+    NO_LOSS,
+    Space,
+    could_have_optimum,
+    descend,
+    find_optimum,
+    gauss_newton_space,
+    in_row_space,
+    is_stationary,
+)
 from leaveout_server.curvature.penalty import Guess, guess_penalties
 from leaveout_server.curvature.row_space import RowSpaceInverse
 from leaveout_server.curvature.survey import Survey, take_survey
 from leaveout_server.graph.losses import Softened
 from leaveout_server.graph.rows import Shelf, Tensors, digest, shelved
+from leaveout_server.graph.sums import Linearised
 
 # What "auto" will spend on exact curvature, in multiplications. A linear model is worth more: it has
 # an optimum to find, and with it answers that match real refits.
@@ -37,6 +48,8 @@ class Settings:
     exact: bool
     l2: Mapping[str, float] | None
     damping: float | None
+    solved: bool = False  # a solver was heading for the minimum on these rows
+    guessed_batch: bool = False  # `l2` rests on the guess that a summed loss took all rows at once
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class Fit:
     damping: float
     distance: float | None  # from the given weights to the minimum, if there is one
     settled: bool = True  # the weights are stationary, even if no exact curvature has confirmed a minimum
+    stopped_early: bool = False  # the minimum is far from the given weights
 
     @property
     def at_optimum(self) -> bool:
@@ -56,7 +70,7 @@ class Fit:
 
     @property
     def temperature(self) -> float:
-        return self.objective.loss.temperature if isinstance(self.objective.loss, Softened) else 1.0
+        return self.objective.loss.temperature
 
     @functools.cached_property
     def digest(self) -> str:
@@ -93,8 +107,13 @@ class Fit:
 
     def state(self) -> Tensors:
         numbers = {"damping": self.damping, "temperature": self.temperature, "settled": self.settled}
+        numbers |= {"stopped_early": self.stopped_early}
         numbers |= {f"l2/{name}": value for name, value in self.l2.items()}
         state = {f"inverse/{name}": tensor for name, tensor in self.inverse.state().items()}
+        if isinstance(loss := self.objective.loss, Linearised):
+            state |= {f"loss/{name}": getattr(loss, name) for name in ("at", "multipliers", "offset")}
+        if self.objective.coupling:
+            state |= {f"coupling/{name}": x for name, x in vars(self.objective.coupling).items()}
         if self.distance is not None:
             numbers["distance"], state["theta"] = self.distance, self.objective.theta
             state |= {f"centres/{name}": x for name, x in self.objective.network.layout.centres.items()}
@@ -147,9 +166,18 @@ def restored(objective: Objective, exact: bool, state: Tensors) -> Fit:
         inverse = KroneckerInverse(objective.network.layout, parts)
     l2 = {name: float(value) for name, value in section("l2/").items()}
     objective = _penalised(objective, l2)
+    if objective.sums:
+        coupling, own = section("coupling/"), section("loss/")
+        objective = replace(
+            objective,
+            loss=Linearised(objective.sums, objective.loss, **own) if own else objective.loss,
+            sums=objective.sums if coupling else None,
+            coupling=Coupling(**coupling) if coupling else None,
+        )
     if "theta" in state:
         objective = replace(objective, network=objective.network.centred(section("centres/")))
-        return Fit(objective.at(state["theta"]), inverse, l2, 0.0, float(state["distance"]))
+        early = bool(state["stopped_early"])
+        return Fit(objective.at(state["theta"]), inverse, l2, 0.0, float(state["distance"]), stopped_early=early)
     objective = softened(objective, float(state["temperature"]))
     return Fit(objective, inverse, l2, float(state["damping"]), None, bool(state["settled"]))
 
@@ -163,13 +191,20 @@ def softened(objective: Objective, temperature: float) -> Objective:
 
 
 def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
+    # A large model holds its sums, as it holds the number of rows: following them takes a full pass for each query.
+    objective = objective.linearised(coupled=settings.exact or settings.solved)
     survey = take_survey(objective, slopes=settings.exact or objective.pass_products <= _MOST_SURVEYED_PRODUCTS)
     guesses = guess_penalties(objective.network, survey) if settings.l2 is None else [Guess(dict(settings.l2), True)]
     space = functools.cache(lambda: gauss_newton_space(objective))
     if settings.exact and settings.damping is None:
         for guess in guesses:
-            if fit := _at_optimum(objective, survey, space, guess.l2):
+            if fit := _at_optimum(objective, survey, space, guess.l2, settings.solved):
                 return fit
+        if settings.guessed_batch and objective.network.is_linear:
+            raise InvalidArgument(
+                "the loss is summed over a batch, so what `l2` does depends on the batch's size, and the weights do "
+                "not fit one batch of all rows; pass the size that training used as `batch_size`"
+            )
 
     l2 = next(guess.l2 for guess in guesses if guess.convincing)
     proximal = _penalised(objective, l2)
@@ -178,39 +213,35 @@ def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
         proximal = softened(proximal, temperature)
         space = functools.cache(lambda: gauss_newton_space(proximal))
     if settings.exact:
-        inverse, damping = _damped_exact(proximal, survey, space(), settings.damping)
+        inverse, damping = damped_exact(proximal, survey, space(), settings.damping)
     else:
-        inverse, damping = _damped_kronecker(proximal, survey, shelf, settings.damping)
+        inverse, damping = damped_kronecker(proximal, survey, shelf, settings.damping)
     return Fit(proximal, inverse, l2, damping, None, settled)
 
 
 def _at_optimum(
-    objective: Objective, survey: Survey, space: Callable[[], Space], l2: Mapping[str, float]
+    objective: Objective, survey: Survey, space: Callable[[], Space], l2: Mapping[str, float], solved: bool
 ) -> Fit | None:
+    objective = _penalised(objective, l2)
+    if not could_have_optimum(objective):
+        return None
     if centres := find_centres(objective, l2):
-        objective = replace(objective, network=objective.network.centred(centres))
+        objective = replace(objective, network=objective.network.centred(centres)).linearised()
         survey = take_survey(objective, slopes=True)
-    curvature, objective = gauss_newton_space(objective) if centres else space(), _penalised(objective, l2)
+    curvature = gauss_newton_space(objective) if centres else space()
     objective.rows.pacer.pause("looking for the optimum")
-    optimum = find_optimum(objective, survey, curvature)
-    return Fit(objective.at(optimum.theta), optimum.inverse, l2, 0.0, optimum.distance) if optimum else None
-
-
-def _damped_exact(objective: Objective, survey: Survey, space: Space, damping: float | None) -> tuple[Inverse, float]:
-    diagonal = space.diagonal()
-    if damping is None and diagonal.any() and defaults.needs_no_help(objective, survey):
-        damping = defaults.TRACE * float(diagonal[diagonal > 0].min())
-    elif damping is None:
-        eigenvalues = defaults.spectrum(space.multiply, diagonal)
-        damping = defaults.default_damping(objective, survey, eigenvalues, defaults.EXACT_SHARE)
-    if (inverse := space.inverse(objective.l2 + damping)) is None:
-        raise InvalidArgument(f"the curvature cannot be inverted with damping={damping:g}; raise it")
-    return inverse, damping
-
-
-def _damped_kronecker(objective: Objective, survey: Survey, shelf: Shelf, given: float | None) -> tuple[Inverse, float]:
-    bases, values = eigendecompose(objective, shelf)
-    damping = defaults.default_damping(objective, survey, values, defaults.KRONECKER_SHARE) if given is None else given
-    added = objective.l2 + damping
-    inverse = KroneckerInverse.damped(objective.network.layout, bases, values, added)
-    return calibrate(objective, inverse, added) if given is None else inverse, damping
+    if optimum := find_optimum(objective, survey, curvature):
+        return Fit(optimum.objective, optimum.inverse, l2, 0.0, optimum.distance)
+    if not solved:
+        return None
+    optimum, least_loss = descend(objective, survey, curvature)
+    if optimum:
+        return Fit(optimum.objective, optimum.inverse, l2, 0.0, optimum.distance, stopped_early=True)
+    # A few rows that one column separates, as a rare category may, leave the other rows' answers as they are.
+    if abs(least_loss) >= NO_LOSS and is_stationary(objective, survey, curvature):
+        return None
+    raise InvalidArgument(
+        "the estimator's objective has no minimum, as when classes are separable and there is no penalty, so a refit "
+        "would depend on where its solver stops; fit it with a penalty, or pass `damping` to ask about small changes "
+        "near its weights"
+    )

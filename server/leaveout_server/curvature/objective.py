@@ -3,25 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from leaveout.errors import InvalidArgument
+from leaveout_server.curvature.coupling import Coupling, couple, evaluate
 from leaveout_server.curvature.sharing import Team, summed
 from leaveout_server.graph.losses import Loss
 from leaveout_server.graph.network import Network, backward
+from leaveout_server.graph.removed import kept
 from leaveout_server.graph.rows import Batch, Rows, seeded_signs
+from leaveout_server.graph.sums import Linearised, Sums
 from leaveout_server.graph.terms import Gradients
-
-
-def kept(removed: Tensor, numbers: Tensor) -> Tensor:
-    """Which of the rows `numbers` each problem keeps. `removed` has a sorted line for each."""
-    if removed.shape[1] == 1:
-        return removed != numbers
-    if len(removed) == 1:
-        return torch.from_numpy(np.isin(numbers.numpy(), removed[0].numpy(), invert=True))[None]
-    places = torch.searchsorted(removed, numbers.repeat(len(removed), 1)).clamp_max(removed.shape[1] - 1)
-    return removed.gather(1, places) != numbers
 
 
 def by_row(values: Tensor, like: Tensor) -> Tensor:
@@ -38,6 +31,8 @@ class Objective:
     rows: Rows
     l2: Tensor
     team: Team | None = None  # the ranks that share its passes, if there are several
+    sums: Sums | None = None  # the loss of all rows together, if removing one changes what the others count for
+    coupling: Coupling | None = None
 
     @property
     def theta(self) -> Tensor:
@@ -56,6 +51,21 @@ class Objective:
 
     def at(self, theta: Tensor) -> "Objective":
         return replace(self, network=self.network.at(theta))
+
+    def linearised(self, coupled: bool = True) -> "Objective":
+        """Takes the sums at these weights, which gives each row a loss of its own. Unless `coupled`, they are held."""
+        if self.sums is None:
+            return self
+        (value,), _, (point,) = evaluate(self, self.theta[None], None)
+        if not (value.isfinite() and point.isfinite().all()):
+            raise InvalidArgument("the loss of all rows together, or its gradient, is NaN or infinite")
+        loss = self.loss
+        if not self.sums.is_reweighting:
+            sums, multipliers = point.chunk(2)
+            loss = Linearised(self.sums, loss.plain, sums, multipliers, value - multipliers @ sums)
+        return (
+            replace(self, loss=loss, coupling=couple(self, point)) if coupled else replace(self, loss=loss, sums=None)
+        )
 
     def row_bytes(self, cotangents: int = 1, extra: int = 0) -> int:
         return self.network.row_bytes(self.rows.first, cotangents, extra)
@@ -83,7 +93,7 @@ class Objective:
         if samples is None:
             return trace.gradients(self.loss.roots(trace.outputs, batch))
         shape = (self.loss.rank(trace.outputs.shape[1:]), samples)
-        signs = seeded_signs(batch.numbers + (draw << 40), shape, trace.outputs)
+        signs = seeded_signs(self.rows.keys[batch.numbers] + (draw << 40), shape, trace.outputs)
         return trace.gradients(self.loss.root_product(trace.outputs, batch, signs.mT / samples**0.5))
 
     def weighted_roots(self, batch: Batch) -> Gradients:
@@ -116,8 +126,10 @@ class Objective:
         return self.rows.sum(work, self.pass_bytes(len(thetas)), numbers)
 
     def value_and_gradient(self, thetas: Tensor, removed: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """As `loss_and_gradient`, with the penalty."""
-        values, gradients = self.loss_and_gradient(thetas, removed)
+        """R and its gradient at each of [r, parameters], each without its line of `removed`."""
+        values, gradients, *_ = (
+            evaluate(self, thetas, removed) if self.sums else self.loss_and_gradient(thetas, removed)
+        )
         pull = self.l2 * thetas
         return values + (pull * thetas).sum(1) / 2, gradients + pull
 
@@ -149,7 +161,8 @@ class Objective:
 
     def hessian_product(self, directions: Tensor) -> Tensor:
         """The mean loss's Hessian, without the penalty, times each of [q, parameters]."""
-        return self._hessian_product(directions)[0]
+        product = self._hessian_product(directions)[0]
+        return product + self.coupling.hessian_product(directions) if self.coupling else product
 
     @summed
     def _hessian_product(self, directions: Tensor) -> list[Tensor]:

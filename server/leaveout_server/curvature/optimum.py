@@ -1,6 +1,7 @@
 """Decides whether the weights are at a minimum, and finds it to the last digit."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from leaveout_server.curvature.minimise import Problems, minimise
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.row_space import RowSpace
 from leaveout_server.curvature.sharing import joined
-from leaveout_server.curvature.survey import Survey
+from leaveout_server.curvature.survey import Survey, take_survey
 from leaveout_server.graph.rows import Batch, seeded_normal
 
 # How far the outputs may move, as a root mean square: in nats for logits and log means, else as a
@@ -22,13 +23,15 @@ _SPREAD_BOUND = 0.02
 # Curvature taken this near the minimum, as a share of the bound, is as good as curvature at it.
 _CLOSE_ENOUGH = 1e-8
 _MOST_HESSIAN_PARAMETERS = 8192
+_MOST_DESCENTS = 12
+NO_LOSS = 1e-6  # a classifier with less has separated its classes
 
 Space = ParameterSpace | RowSpace
 
 
 @dataclass(frozen=True)
 class Optimum:
-    theta: Tensor
+    objective: Objective  # at the minimum
     inverse: Inverse
     distance: float
 
@@ -44,11 +47,54 @@ def in_row_space(roots: int, parameters: int) -> bool:
     return roots < parameters and parameters > 512
 
 
+def could_have_optimum(objective: Objective) -> bool:
+    """With more unpenalised parameters than the rows can decide, a network has a valley and no one minimum."""
+    return objective.network.is_linear or int((objective.l2 == 0).sum()) <= len(objective.rows) * objective.rank
+
+
+def _bound(objective: Objective, survey: Survey) -> float:
+    return _LOG_SCALE_BOUND if objective.loss.on_log_scale else _SPREAD_BOUND * survey.spread
+
+
+def _minimised(
+    objective: Objective, solver: Callable[[Tensor], Tensor], tolerance: float, most_steps: int = 200
+) -> tuple[Objective, bool]:
+    problem = Problems(lambda thetas, _: objective.value_and_gradient(thetas), lambda vectors, _: solver(vectors))
+    start = objective.value_and_gradient(objective.theta[None])
+    (minimum,), (reached,) = minimise(problem, objective.theta, *start, tolerance, most_steps)
+    return objective.at(minimum), bool(reached)
+
+
+def is_stationary(objective: Objective, survey: Survey, space: Space) -> bool:
+    """Whether Newton's step hardly moves the training outputs."""
+    assert survey.gradient is not None
+    if (solver := space.rough_solver(objective.l2)) is None:
+        return False
+    step = solver((survey.gradient + objective.l2 * objective.theta)[None])[0]
+    return _movement(objective, objective.theta - step).typical <= _bound(objective, survey)
+
+
+def descend(objective: Objective, survey: Survey, space: Space) -> tuple[Optimum | None, float]:
+    """Follows a convex objective to its minimum, however far. Also returns the mean loss where that ended."""
+    there = objective
+    for _ in range(_MOST_DESCENTS):
+        objective.rows.pacer.pause("looking for the optimum")
+        if (solver := space.rough_solver(objective.l2)) is None:
+            break
+        there = _minimised(there, solver, 1e-4, 25)[0].linearised()
+        survey, space = take_survey(there, slopes=True), gauss_newton_space(there)
+        if optimum := find_optimum(there, survey, space):
+            return replace(optimum, distance=_movement(objective, optimum.objective.theta).largest), survey.mean_loss
+        if survey.mean_loss < NO_LOSS and objective.loss.has_logits and not objective.l2.any():
+            break
+    return None, survey.mean_loss
+
+
 def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum | None:
     """`space` is the Gauss-Newton matrix at the given weights."""
     assert survey.gradient is not None and survey.noise is not None
     theta, l2, loss = objective.theta, objective.l2, objective.loss
-    bound = _LOG_SCALE_BOUND if loss.on_log_scale else _SPREAD_BOUND * survey.spread
+    bound = _bound(objective, survey)
 
     gradient = (survey.gradient + l2 * theta)[None]
     solver = space.rough_solver(l2)
@@ -69,15 +115,12 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
 
     there, settles_within = objective, bound / 10
     if first.largest > _CLOSE_ENOUGH * bound:
-        problem = Problems(lambda thetas, _: objective.value_and_gradient(thetas), lambda vectors, _: solver(vectors))
-        value = (survey.mean_loss + (l2 * theta) @ theta / 2)[None]
-        tolerance = _CLOSE_ENOUGH * bound / first.largest
-        minima, reached = minimise(problem, theta, value, gradient, tolerance)
-        if _movement(objective, minima[0]).typical > bound:
+        there, reached = _minimised(objective, solver, _CLOSE_ENOUGH * bound / first.largest)
+        if _movement(objective, there.theta).typical > bound:
             return None
         # Rounding can stop the search short of its tolerance. Newton's step must then show that it was only that.
         settles_within = settles_within if reached else bound / 1e4
-        there = objective.at(minima[0])
+        there = there.linearised()
         if not (loss.quadratic and objective.network.is_linear):
             del space, solver
             space = ParameterSpace.hessian(there) if needs_hessian else gauss_newton_space(there)
@@ -89,7 +132,7 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
     # With separable classes the gradient vanishes, but Newton's steps never get shorter.
     if _movement(there, polished).largest > settles_within:
         return None
-    return Optimum(polished, inverse, _movement(objective, polished).largest)
+    return Optimum(there.at(polished), inverse, _movement(objective, polished).largest)
 
 
 def _gauss_newton_is_hessian(objective: Objective) -> bool:

@@ -37,10 +37,11 @@ class Loss:
     on_log_scale = False
     has_logits = False
     needs_targets = True
+    temperature = 1.0
 
     @property
     def plain(self) -> "Loss":
-        """The loss as the user gave it."""
+        """The loss as the user gave it, on one row alone."""
         return self
 
     def values(self, outputs: Tensor, batch: Batch) -> Tensor:
@@ -298,27 +299,47 @@ class Softened(Loss):
         return self._loss.root_product(outputs / self.temperature, batch, vectors)
 
 
+class Link:
+    """From what the graph gives to the model's own outputs, as from logits to probabilities."""
+
+    def __init__(self, program: Program | None = None) -> None:
+        self._program = program
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        return outputs if self._program is None else each_line(self._program, {}, outputs)[:, 0]
+
+
+def each_line(program: Program, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    """Runs a graph of one input on each line of `x`."""
+    run = torch.vmap(lambda line: program.run(Execution(), weights, [line[None]]))
+    return program.guard.run(lambda: run(x), [x], len(x))
+
+
 class RowFunction:
     """A user's function of one row's outputs and targets."""
 
-    def __init__(self, program: Program, weights: Mapping[str, Tensor]) -> None:
-        self._program = program
+    def __init__(self, program: Program, weights: Mapping[str, Tensor], link: Link) -> None:
+        self._program, self._link = program, link
         self._weights = {name: weight for name, weight in weights.items() if name in program.used}
         self.needs_targets = -2 in program.used
 
     def _inputs(self, outputs: Tensor, batch: Batch) -> list[Tensor]:
-        return [outputs, targets_of(batch)] if self.needs_targets else [outputs]
+        return [self._link(outputs), targets_of(batch) if self.needs_targets else batch.weights]
+
+    def results(self, outputs: Tensor, batch: Batch, *more: Tensor) -> Tensor:
+        """[rows, elements]. `more` are further inputs, with a line for each row."""
+        result = run_rows(self._program, Execution(), self._weights, batch, [*self._inputs(outputs, batch), *more])[0]
+        return result.reshape(len(batch), -1).to(outputs.dtype)
 
     def values(self, outputs: Tensor, batch: Batch) -> Tensor:
-        result = run_rows(self._program, Execution(), self._weights, batch, self._inputs(outputs, batch))[0]
-        return result.reshape(len(batch), -1).sum(1).to(outputs.dtype)
+        return self.results(outputs, batch).sum(1)
 
     def check(self, outputs: Tensor, batch: Batch) -> None:
         run_checked(self._program, Execution(), self._weights, batch, self._inputs(outputs, batch))
 
 
-class CustomLoss(RowFunction, Loss):
-    """Negative curvature in the outputs counts as none, so that the Gauss-Newton matrix has none."""
+class GeneralLoss(Loss):
+    """Finds its curvature by autograd. Negative curvature counts as none, so that the Gauss-Newton matrix has none."""
 
     name = "custom"
     _MOST_DENSE_OUTPUTS = 256
@@ -358,6 +379,11 @@ class CustomLoss(RowFunction, Loss):
         root = self.roots(outputs, batch).reshape(len(batch), -1, outputs[0].numel())
         matrix = root.mT @ root
         return lambda change: (matrix @ change.reshape(len(batch), -1, 1)).reshape(change.shape)
+
+
+class CustomLoss(RowFunction, GeneralLoss):
+    def prediction(self, outputs: Tensor) -> Tensor:
+        return self._link(outputs)
 
 
 def _square_root(matrices: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from leaveout_server.graph.layout import only_multiplied
 from leaveout_server.graph.network import Network
 from leaveout_server.graph.program import Program
 from leaveout_server.graph.rows import Rows
+from leaveout_server.graph.sums import CustomSums, Reweighted, Sums
 
 # Each takes the inputs' positions by name.
 _LOSSES: dict[int, Callable[[Mapping[str, int]], losses.Loss]] = {
@@ -32,10 +33,17 @@ _LOSSES: dict[int, Callable[[Mapping[str, int]], losses.Loss]] = {
 class Assembly(NamedTuple):
     objective: Objective  # without its penalty
     measures: Mapping[str, losses.RowFunction]
+    link: losses.Link
 
 
 def assemble(
-    spec: pb.ModelSpec, stored: Mapping[str, Tensor], rows: Rows, dtype: torch.dtype, device: torch.device, budget: int
+    spec: pb.ModelSpec,
+    stored: Mapping[str, Tensor],
+    rows: Rows,
+    dtype: torch.dtype,
+    device: torch.device,
+    budget: int,
+    mean_weight: float = 1.0,
 ) -> Assembly:
     def program(graph: Graph, inputs: int = 2) -> Program:
         return Program(graph, inputs, stored.keys(), dtype, device, budget)
@@ -50,13 +58,34 @@ def assemble(
     network = Network(model, weights, list(spec.parameters))
     if not network.used:
         raise InvalidArgument("the model's output depends on none of the scored parameters; choose others")
+    link = losses.Link(program(spec.link, 1) if spec.HasField("link") else None)
     loss: losses.Loss
     if spec.loss.HasField("graph"):
-        loss = losses.CustomLoss(program(spec.loss.graph), weights)
+        loss = losses.CustomLoss(program(spec.loss.graph), weights, link)
     else:
         loss = _LOSSES[spec.loss.name]({given.name: place for place, given in enumerate(spec.inputs)})
-    measures = {name: losses.RowFunction(program(graph), weights) for name, graph in spec.measures.items()}
-    return Assembly(Objective(network, loss, rows, network.theta.new_zeros(())), measures)
+    measures = {name: losses.RowFunction(program(graph), weights, link) for name, graph in spec.measures.items()}
+    sums: Sums | None = None
+    if spec.loss.HasField("sums"):
+        given = spec.loss.sums
+        terms = losses.RowFunction(program(given.terms, 3), weights, link)
+        sums = CustomSums(
+            terms, program(given.value, 1), weights, given.count, given.depth, batch_rows(spec, len(rows))
+        )
+    elif spec.solver.balanced or spec.solver.averaged:
+        sums = Reweighted(loss, spec.class_weights if spec.solver.balanced else (), mean_weight)
+    return Assembly(Objective(network, loss, rows, network.theta.new_zeros(()), sums=sums), measures, link)
+
+
+def batch_rows(spec: pb.ModelSpec, count: int) -> int:
+    if spec.loss.batch_rows < 0:
+        raise InvalidArgument(f"batch_size must be 1 or more, not {spec.loss.batch_rows}")
+    return min(count, spec.loss.batch_rows or count)
+
+
+def loss_scale(spec: pb.ModelSpec, count: int) -> int:
+    """How many times the mean of its rows' losses a batch's loss was, when the penalty was added to it."""
+    return batch_rows(spec, count) if spec.loss.summed and not spec.loss.HasField("sums") else 1
 
 
 def with_curvature(asked: int, assembled: Callable[[torch.dtype], Assembly], budget: int) -> tuple[Assembly, bool]:

@@ -19,8 +19,9 @@ from leaveout_server.graph.checks import largest_batch
 from leaveout_server.graph.rows import Rows, Shelf
 from leaveout_server.index.base import Index
 from leaveout_server.index.choice import INDEXES, choose_index
+from leaveout_server.index.coupled import CoupledIndex
 from leaveout_server.index.tables import Space, chunk_rows, shares
-from leaveout_server.runtime.assembly import Assembly, assemble, with_curvature
+from leaveout_server.runtime.assembly import Assembly, assemble, loss_scale, with_curvature
 from leaveout_server.runtime.compute import compute_thread
 from leaveout_server.runtime.contents import Contents
 from leaveout_server.runtime.device import Device
@@ -49,7 +50,8 @@ def assembled(contents: Contents, shelf: Shelf, device: Device, dtype: torch.dty
     padding = contents.signature.padding(per_token_targets=contents.loss == "causal_lm")
     source = BlockRows(contents.blocks, contents.row_weights, "training row", dtype, device.torch, padding)
     rows = Rows(source, compute_thread(), device.working_bytes(), shelf=shelf)
-    assembly = assemble(contents.spec, contents.finite_weights(), rows, dtype, device.torch, device.budget)
+    mean_weight = 1.0 if contents.row_weights is None else float(contents.row_weights.mean())
+    assembly = assemble(contents.spec, contents.finite_weights(), rows, dtype, device.torch, device.budget, mean_weight)
     rows.working_bytes = device.working_bytes(assembly.objective.network.bytes)
     return assembly
 
@@ -74,37 +76,44 @@ class Builder:
         spec, device, stage = contents.spec, self.device, self.metrics.stages.labels
         with stage("load").time():
             in_precision = functools.partial(assembled, contents, shelf, device)
-            (objective, measures), exact = with_curvature((earlier or spec).curvature, in_precision, device.budget)
+            (objective, measures, link), exact = with_curvature(
+                (earlier or spec).curvature, in_precision, device.budget
+            )
             objective.rows.largest_batch = largest_batch(objective.network, objective.loss, objective.rows)
         classes, labels = _class_count(objective), contents.signature.classes
         if labels is not None and len(labels) != classes:
             raise InvalidArgument(f"{len(labels)} labels are named as `classes`, but the model chooses among {classes}")
+        if spec.class_weights and not (len(spec.class_weights) == classes and min(spec.class_weights) >= 0):
+            raise InvalidArgument(f"class weights must be {classes} numbers of 0 or more")
         if reason := refusal(objective, exact, device):
             raise ResourceExhausted(reason)
         self.make_room(build_bytes(objective, exact))
         kind = INDEXES[earlier.index] if earlier else choose_index(objective, exact, device.index_bytes)
-        ranks, count = self.leader.world.size if self.leader else 1, len(objective.rows)
+        # The other ranks would not know the sums that a custom loss gives each row's loss from.
+        leader = None if spec.loss.HasField("sums") else self.leader
+        ranks, count = leader.world.size if leader else 1, len(objective.rows)
         parts = shares(count, chunk_rows(count, kind.row_bytes(objective)), ranks)
-        crew = self.leader.crew(key, objective, exact, parts) if self.leader else None
+        crew = leader.crew(key, objective, exact, parts) if leader else None
         objective = replace(objective, team=crew)
-        l2 = dict(spec.penalty.l2) if spec.HasField("penalty") else None
         with stage("curvature").time():
-            fit = load_or_fit(objective, Settings(exact, l2, spec.damping if spec.HasField("damping") else None), shelf)
+            fit = load_or_fit(objective, _settings(spec, exact, count), shelf)
         with stage("index").time():
             self.make_room(min(device.index_bytes, len(parts[0]) * kind.row_bytes(objective)))
             build_own = functools.partial(index_of_share, fit, kind, parts[0], device)
             index = crew.index(fit, kind.kind, build_own, shelf) if crew else build_own()
-        engine = Engine(objective.network, fit, index, measures, classes)
+        index = CoupledIndex(index, fit) if fit.objective.coupling else index
+        engine = Engine(objective.network, fit, index, measures, classes, link, spec.class_weights)
         return Served(engine, contents, self._describe(key, contents, engine))
 
     def _describe(self, key: Key, contents: Contents, engine: Engine) -> pb.ModelInfo:
         fit, info = engine.fit, contents.describe(key)
+        scale, caveats = loss_scale(contents.spec, contents.count), _caveats(contents.spec, fit)
         info.MergeFrom(
             pb.ModelInfo(
                 state=pb.STATE_READY,
                 regime=REGIME_OPTIMUM if fit.at_optimum else REGIME_PROXIMAL,
                 curvature=pb.CURVATURE_EXACT if fit.inverse.exact else pb.CURVATURE_EKFAC,
-                penalty=pb.Penalty(l2={name: value for name, value in fit.l2.items() if value}),
+                penalty=pb.Penalty(l2={name: value * scale for name, value in fit.l2.items() if value}),
                 damping=fit.damping,
                 temperature=fit.temperature,
                 distance=fit.distance,
@@ -112,12 +121,44 @@ class Builder:
                 index=engine.index.kind,
                 index_bytes=engine.index.bytes,
                 recall=engine.index.recall,
-                notes=fit.notes(),
+                notes=[*fit.notes(), *caveats],
+                caveats=caveats,
             )
         )
         if engine.classes and not info.HasField("classes"):
             info.classes.CopyFrom(tensors.encode(np.arange(engine.classes), packed=False))
         return info
+
+
+def _settings(spec: pb.ModelSpec, exact: bool, count: int) -> Settings:
+    scale = loss_scale(spec, count)
+    return Settings(
+        exact,
+        l2={name: value / scale for name, value in spec.penalty.l2.items()} if spec.HasField("penalty") else None,
+        damping=spec.damping if spec.HasField("damping") else None,
+        solved=spec.HasField("solver"),
+        guessed_batch=spec.loss.summed and not spec.loss.batch_rows and any(spec.penalty.l2.values()),
+    )
+
+
+def _caveats(spec: pb.ModelSpec, fit: Fit) -> list[str]:
+    """For an estimator whose answers are not simply those of fitting it again."""
+    if fit.stopped_early:
+        return [
+            f"the solver stopped short of its minimum, where a training output differs by up to {fit.distance:.2g}; "
+            "changes are those of fits that reach it, so scale the columns or raise max_iter to match them"
+        ]
+    if (
+        fit.at_optimum
+        or not spec.HasField("solver")
+        or spec.HasField("damping")
+        or spec.curvature == pb.CURVATURE_EKFAC
+    ):
+        return []
+    cause = (
+        "some rows are separable and have no penalty" if fit.inverse.exact else "it is too large for exact curvature"
+    )
+    return [f"no minimum of the estimator was found, as {cause}; answers are estimates, and not refits"]
 
 
 def _class_count(objective: Objective) -> int:

@@ -90,7 +90,7 @@ def estimate(request: pb.EstimateModelRequest, device: Device) -> pb.EstimateMod
         rows = Rows(_HollowRows(request, dtype), compute_thread(), device.working_bytes())
         return assemble(spec, weights, rows, dtype, _META, device.budget)
 
-    (objective, _), exact = with_curvature(spec.curvature, assembled, device.budget)
+    (objective, *_), exact = with_curvature(spec.curvature, assembled, device.budget)
     index = choose_index(objective, exact, device.index_bytes)
     products = exact_products(objective) if exact else ekfac.build_products(objective)
     return pb.EstimateModelResponse(

@@ -14,7 +14,6 @@ from leaveout import errors
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import PASSES
-from leaveout_server.graph.losses import Softened
 from leaveout_server.index.base import Index
 from leaveout_server.index.sharded import ShardedIndex, scan_part
 from leaveout_server.runtime.compute import compute_thread
@@ -98,7 +97,7 @@ class Crew:
 
     def run(self, name: str, objective: Objective, arguments: Sequence[Any], summed: bool) -> list[list[Tensor]]:
         theta = None if objective.theta is self._given else objective.theta
-        temperature = objective.loss.temperature if isinstance(objective.loss, Softened) else 1.0
+        temperature = objective.loss.temperature
         task = ["pass", self.number, name, theta, temperature, dict(objective.network.layout.centres), arguments]
         own = replace(objective, rows=objective.rows.owning(self._share))
         return self._leader.everywhere(task, lambda: PASSES[name](own, *arguments), summed)
