@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 import greenlet
 
 from leaveout.errors import Cancelled
+from leaveout_server.graph.precision import float32_products
 
 T = TypeVar("T")
 
@@ -33,12 +34,13 @@ class Job(Generic[T]):
         if not self.wanted():
             raise Cancelled("the work was cancelled")
 
-    def run(self) -> None:
+    def run(self) -> Callable[[], None]:
+        """Returns how to publish the outcome."""
         try:
             self.check_wanted()
-            self.future.set_result(self.work())
+            return functools.partial(self.future.set_result, self.work())
         except Exception as error:
-            self.future.set_exception(error)
+            return functools.partial(self.future.set_exception, error)
         finally:
             del self.work  # it may hold a whole model
 
@@ -71,9 +73,8 @@ class ComputeThread:
         job = self._current
         if stage:
             job.progress = (stage, done, total)
-        if self._queue:
-            self.enqueue(job)
-            self._scheduler.switch()
+        self.enqueue(job)
+        self._scheduler.switch()
         job.check_wanted()
 
     def wait(self, future: Future[T]) -> T:
@@ -102,8 +103,11 @@ class ComputeThread:
                 self._current = heapq.heappop(self._queue)[2]
             if self._current.fibre is None:
                 self._current.fibre = greenlet.greenlet(self._current.run)
-            self._current.fibre.switch()
-            del self._current
+            with float32_products():
+                publish = self._current.fibre.switch()
+            if publish:  # only now, so that the caller finds torch's settings as it left them
+                publish()
+            del self._current, publish
 
 
 _creation = threading.Lock()
