@@ -14,6 +14,7 @@ from leaveout import blobs, tensors, training_rows
 from leaveout.errors import InvalidArgument, listing
 from leaveout.export.exported import Exported, matching
 from leaveout.extras import is_instance
+from leaveout.frames import check_aligned
 from leaveout.requests import number, whole_number
 from leaveout.rows import Rows, as_array
 from leaveout.v1 import model_service_pb2 as pb
@@ -125,6 +126,7 @@ def prepare(
         steps, model = _split(model)
         training = training_rows.for_pipeline(steps, train) if steps else training_rows.for_estimator(model, train)
     rows = training.rows
+    check_aligned({**rows.labelled, "weights": weights, "ids": ids})
     if weights is not None:
         weights = _per_row(weights, len(rows), "weights")
         if weights.dtype.kind == "O":
