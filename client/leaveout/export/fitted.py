@@ -78,7 +78,7 @@ def _is_stationary(estimator: Any, exported: Exported, x: Any, y: np.ndarray, ou
     by_gradient = loss != pb.LOSS_NAME_MSE and estimator.solver in _STOP_ON_THE_GRADIENT
     tolerance = estimator.tol * weights.mean() if by_gradient else 0
     for name, values in exported.weights.items():
-        inputs = x if name == "coef" else np.ones((len(y), 1))
+        inputs: Any = x if name == "coef" else np.ones((len(y), 1))
         gradient = inputs.T @ slopes + l2.get(name, 0) * values.reshape(outputs.shape[1], -1).T
         # Rows that it was not fitted on leave a gradient of about the size that cancels by chance.
         by_chance = np.sqrt((inputs.power(2) if sparse.issparse(inputs) else inputs**2).T @ slopes**2)
