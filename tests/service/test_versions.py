@@ -1,5 +1,6 @@
 """Versions are immutable and addressed by content."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -105,3 +106,23 @@ def test_a_store_of_format_1_with_preparations_opens(tmp_path):
             assert_close(client.model(name).scores((query, [0.0])), WORKED_SCORES)
         assert client.model("text").rows([2])["text"].tolist() == ["é"]
         assert np.isnan(client.model("numbers").rows([0, 1])["size"]).tolist() == [False, True]
+
+
+def test_a_store_of_format_1_with_trained_models_opens_whole(tmp_path):
+    """As above. answers.json has what that release answered."""
+    store = shutil.copytree(Path(__file__).parent / "stores" / "format-1-trained", tmp_path / "store")
+    answers, blobs = json.loads((store / "answers.json").read_text()), sorted(store.glob("blobs/*"))
+    with leaveout.local(store=store) as client:
+        before = {info.name: info for info in client.models()}
+        assert before.keys() == answers.keys()
+        for name, answer in answers.items():
+            scores = client.model(name).scores((np.array(answer["inputs"]), np.array(answer["targets"])))
+            if name == "early":  # the server chooses its damping and temperature, and may come to choose better
+                assert np.corrcoef(scores.ravel(), np.ravel(answer["scores"]))[0, 1] > 0.9
+            else:
+                assert_close(scores, answer["scores"], 1e-3)
+            info = client.model(name).info
+            for kept in ("version", "rows", "loss", "classes", "regime", "curvature", "index", "l2"):
+                assert getattr(info, kept) == getattr(before[name], kept)
+        assert client.model("balanced").rows(ids=[14]).rows.tolist() == [2]
+    assert sorted(store.glob("blobs/*")) == blobs
