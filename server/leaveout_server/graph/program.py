@@ -1,7 +1,9 @@
 """The interpreter: checks a Graph message once, then runs it on one row at a time."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +23,13 @@ from leaveout_server.graph.recurrent import CELLS, SEQUENCES, check_sequence
 from leaveout_server.graph.rows import is_out_of_memory
 
 _OWN_OPERATORS: dict[str, Callable[..., Any]] = {**COMPOSITES, **INDEXING, **SEQUENCES, **CELLS}
+_SERVER_ERRORS = (torch.AcceleratorError, OSError, SystemError, ImportError, NameError)
+# PyTorch raises RuntimeError both for bad arguments and for a failure of the libraries under it.
+_MACHINE_FAULT = re.compile(
+    r"\b(CUDA|CUBLAS|CUDNN|CUSOLVER|CUSPARSE|CUFFT|NCCL|NVML|NVRTC|HIP|MKL|oneDNN)(\b|_STATUS)|bad_alloc"
+    r"|could not (create|execute) an? |Resource temporarily unavailable",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -115,10 +124,11 @@ class Program:
             keywords = {name: _fill(argument, values) for name, argument in step.keywords.items()}
             for name, argument in step.ranged:
                 check_range(step.operator, name, _fill(argument, values))
+            arguments = [run, *arguments] if step.takes_run else arguments
             try:
-                result = step.function(*([run, *arguments] if step.takes_run else arguments), **keywords)
+                result = step.function(*arguments, **keywords)
             except Exception as error:
-                if isinstance(error, Error) or is_out_of_memory(error):
+                if not _is_the_graphs_fault(error, partial(step.function, *arguments, **keywords)):
                     raise
                 raise InvalidArgument(
                     f"the graph fails at {step.operator}: {first_line(error)}. "
@@ -135,6 +145,19 @@ class Program:
         if not isinstance(output, Tensor):
             raise InvalidArgument("the graph's output must be a tensor")
         return output
+
+
+def _is_the_graphs_fault(error: Exception, call: Callable[[], Any]) -> bool:
+    """It is if nothing points at the machine, and the same call fails in the same way again."""
+    if isinstance(error, (Error, *_SERVER_ERRORS)) or is_out_of_memory(error):
+        return False
+    if _MACHINE_FAULT.search(first_line(error)):
+        return False
+    try:
+        call()
+    except Exception as again:
+        return type(again) is type(error)
+    return False
 
 
 def _fill(argument: Any, values: Mapping[int | str, Any]) -> Any:
