@@ -98,6 +98,8 @@ class Connection:
     def __init__(
         self, address: str, token: str | None, secure: grpc.ChannelCredentials | None, retry_seconds: float
     ) -> None:
+        if token and not (token.isascii() and token.isprintable()):
+            raise errors.InvalidArgument("a token travels in a header, so it must be printable ASCII, on one line")
         self.address, self.retry_seconds = address, retry_seconds
         self.answered = self._closed = False
         self._channel = (

@@ -38,6 +38,10 @@ def _credentials(tokens: str | None) -> list[bytes]:
     found = [f"Bearer {token.strip()}".encode() for token in (tokens or "").split(",") if token.strip()]
     if tokens and not found:
         raise errors.InvalidArgument("the token is empty; set one, or leave the option out")
+    if not all(token.isascii() and token.decode().isprintable() for token in found):
+        raise errors.InvalidArgument(
+            "a token travels in a header, so it must be printable ASCII; separate several by commas"
+        )
     return found
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote, unquote
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -19,7 +20,9 @@ from leaveout_server.rpc.access import Admissions, Seat, Tokens
 from leaveout_server.runtime.metrics import Metrics
 
 _HEALTH = "grpc.health.v1.Health"
-_LONGEST_MESSAGE = 2000  # a status travels in a header
+# A status travels in a header, and gRPC's clients may drop a reply whose headers pass 8 KiB.
+_LONGEST_MESSAGE = 6000
+_UNESCAPED = bytes(range(32, 127)).replace(b"%", b"")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _KINDS = {
     (False, False): ("unary", "unary_unary"),
@@ -45,6 +48,14 @@ def _typed(error: Exception, context: grpc.ServicerContext, request_id: str) -> 
         return errors.Unimplemented(f"PyTorch cannot do this for the model: {errors.first_line(error)}")
     log.error("a call failed", exc_info=error, extra={"fields": {"request_id": request_id}})
     return errors.Internal(f"the server failed with {type(error).__name__}; its log has request {request_id}")
+
+
+def _details(error: errors.Error) -> str:
+    """The message, without its middle if it is too long once percent-encoded. Its end names the way out."""
+    encoded, half = quote(str(error), _UNESCAPED, errors="backslashreplace"), _LONGEST_MESSAGE // 2
+    if len(encoded) > _LONGEST_MESSAGE:
+        encoded = re.sub("%.?$", "", encoded[:half]) + " ... " + re.sub("^[0-9A-F]{0,2}", "", encoded[-half:])
+    return unquote(encoded, errors="ignore")
 
 
 def _received(messages: Iterator[bytes], parse: Callable[[bytes], Any], seat: Seat) -> Iterator[Any]:
@@ -104,7 +115,7 @@ class Interceptor(grpc.ServerInterceptor):
                 code = failure.code
                 if isinstance(failure, errors.Overloaded):
                     context.set_trailing_metadata((("x-request-id", request_id), (RETRY_AFTER, "100")))
-                context.abort(grpc.StatusCode[code], str(failure)[:_LONGEST_MESSAGE])
+                context.abort(grpc.StatusCode[code], _details(failure))
             finally:
                 seconds = time.perf_counter() - start
                 handling.observe(seconds)
