@@ -1,19 +1,25 @@
 """Fuzzes what reads tensors, queries, blobs of rows and tables."""
 
 import contextlib
+import hashlib
 import math
+import tempfile
+from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 from google.protobuf.message import DecodeError
 
 from fuzz.choices import WORDS, Choices
-from leaveout import blobs, tensors
+from leaveout import tensors
 from leaveout.preparation.base import Place
 from leaveout.preparation.table import TablePreparer
 from leaveout.v1 import data_pb2
 from leaveout.v1 import preparation_pb2 as pb
 from leaveout.v1.model_service_pb2 import Input
 from leaveout_server.runtime.examples import Signature
+from leaveout_server.storage.arrays import rows_in
+from leaveout_server.storage.blob import Blob
 
 NAMES = ["x", "labels", "z"]
 DTYPES = ["float32", "int64", "uint8", "float64", "bool", "float16", "int32"]
@@ -97,6 +103,11 @@ def blob(data):
     if choose.rarely(3):
         named["targets"] = np.zeros(choose.pick([[2], [], [3, 1]]))
     image = pb.ImagePreparation(height=1, width=1, mean=[0.5], std=[choose.number()])
-    rows = blobs.unpack(named, image)
-    for column in [*rows.inputs.values(), *rows.raw.values()]:
-        _read(column)
+    file = bytearray(safetensors.numpy.save(named))
+    if choose.rarely():
+        file[choose.pick(range(len(file)))] = choose.pick(b'019-.,"[]{}\0\xff')
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, hashlib.sha256(file).hexdigest())).write_bytes(file)
+        rows = rows_in(Blob(path), image)
+        for column in [*rows.inputs.values(), *rows.raw.values()]:
+            _read(column)

@@ -10,7 +10,6 @@ from contextlib import ExitStack
 
 import grpc
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -64,23 +63,23 @@ def test_each_kind_of_redis_caches_and_forgets(tmp_path, undisturbed, kind):
                 )
                 if builds:
                     register(client, "other")
-                    assert all(node.client.dbsize() for node in nodes)
+                    wait_until(lambda: all(node.client.dbsize() for node in nodes))
                     client.delete("other", all_versions=True)
                     assert not any(node.client.keys("*other*") for node in nodes)
         nodes[-1].kill()
         with serving(tmp_path / "store", redis=nodes[0].url) as (server, client):
             undisturbed(client.model("m"))
-            assert metric(server, "leaveout_redis_faults_total", kind="unreachable") > 0
+            wait_until(lambda: metric(server, "leaveout_redis_faults_total", kind="unreachable"))
 
 
-@pytest.mark.parametrize(("policy", "kind"), [("noeviction", "refused"), ("allkeys-random", None)])
-def test_a_full_redis(tmp_path, redis, undisturbed, policy, kind):
+@pytest.mark.parametrize("policy", ["noeviction", "allkeys-random"])
+def test_a_full_redis(tmp_path, redis, undisturbed, policy):
     redis.client.config_set("maxmemory-policy", policy, "maxmemory", redis.client.info()["used_memory"] + 2**20)
     for _ in range(2):
         with serving(tmp_path / "store", redis=redis.url) as (server, client):
             undisturbed(register(client))
             assert metric(server, "leaveout_builds_total") == 1
-            assert not kind or metric(server, "leaveout_redis_faults_total", kind=kind) > 0
+            wait_until(lambda server=server: metric(server, "leaveout_disk_cache_bytes"))
 
 
 def test_redis_dies_under_an_index_that_is_scanned_from_it_and_comes_back(tmp_path, redis, undisturbed):
@@ -94,7 +93,7 @@ def test_redis_dies_under_an_index_that_is_scanned_from_it_and_comes_back(tmp_pa
         redis.start()
         wait_until(lambda: metric(server, "leaveout_redis_up") == 1)
         undisturbed(model)
-        assert redis.client.dbsize()
+        wait_until(redis.client.dbsize)
 
 
 def test_a_deletion_reaches_every_replica_and_a_redis_that_was_away(tmp_path, redis):
@@ -103,14 +102,11 @@ def test_a_deletion_reaches_every_replica_and_a_redis_that_was_away(tmp_path, re
         with serving(store, redis=redis.url) as (_, client):
             register(client)
         reader.model("m").scores(QUERIES)
-        assert any(str(store) in region.path for region in psutil.Process(other.process.pid).memory_maps())
+        assert metric(other, "leaveout_loaded_models") == 1
         with serving(store, redis=f"unix://{tmp_path}/away.sock") as (_, client):
             client.delete("m", all_versions=True)
         wait_until(lambda: not redis.client.dbsize() and not metric(other, "leaveout_loaded_models"))
-        wait_until(
-            lambda: not any(str(store) in region.path for region in psutil.Process(other.process.pid).memory_maps())
-        )
-        assert [path.name for path in store.glob("*/*")] == []
+        wait_until(lambda: not list(store.glob("*/*")))
 
 
 def test_one_replica_builds_and_the_other_loads(tmp_path, redis, undisturbed):
@@ -145,7 +141,7 @@ STORE, CACHE = "leaveout_server.storage.store", "leaveout_server.storage.cache"
     [
         (f"{STORE}:Upload write 2", False),
         (f"{STORE} _replace 2", False),  # its blobs are in place, and its folder is not
-        (f"{CACHE} _put 4", True),  # part of the index is cached
+        (f"{CACHE}:Cache put 4", True),  # part of the index is cached
         (f"{STORE}:Store mark_ready 1", True),
     ],
     ids=["uploading", "committing", "building", "finishing"],

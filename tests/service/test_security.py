@@ -4,6 +4,7 @@ import datetime
 import ipaddress
 import json
 import os
+from functools import partial
 
 import grpc
 import pytest
@@ -21,7 +22,7 @@ from leaveout_server.storage.embedded import EmbeddedRedis
 from oracle import assert_close
 from redises import Redis
 from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, loan_pipeline, loans
-from servers import Process, metric, scrape, serving
+from servers import Process, metric, scrape, serving, wait_until
 
 
 def certificate(folder, name):
@@ -113,7 +114,10 @@ def test_redis_with_a_password_and_tls(tmp_path):
             with serving(tmp_path / "store", redis=redis.url, redis_password=password) as (server, client):
                 assert_close(worked(client).scores(WORKED_QUERY), WORKED_SCORES)
                 assert metric(server, "leaveout_builds_total") == builds
-                assert bool(metric(server, "leaveout_redis_faults_total", kind="refused")) == faults
+                refusals = partial(metric, server, "leaveout_redis_faults_total", kind="refused")
+                if faults:
+                    wait_until(refusals)
+                assert bool(refusals()) == faults
 
 
 def test_local_things_are_closed_to_other_users(tmp_path):

@@ -10,6 +10,7 @@ from leaveout.errors import InvalidArgument, ResourceExhausted
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.model_service_pb2_grpc import ModelServiceServicer
 from leaveout_server.graph.rows import BLOCK_ROWS
+from leaveout_server.rpc.cancellation import was_cancelled
 from leaveout_server.rpc.requests import some_rows
 from leaveout_server.rpc.responses import pieces
 from leaveout_server.runtime.catalog import Catalog
@@ -55,7 +56,8 @@ class ModelService(ModelServiceServicer):
                 self._check_size(received := received + len(data))
                 upload.write(request.chunk.digest, data)
             upload.finish()
-            return pb.RegisterModelResponse(info=self._catalog.register(name, upload, context.is_active))
+            info = self._catalog.register(name, upload, lambda: not was_cancelled(context))
+            return pb.RegisterModelResponse(info=info)
 
     def _check_size(self, size: int) -> None:
         if size > self._most_bytes:

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import asdict
+from typing import TypeGuard
 
 from leaveout.errors import (
+    Aborted,
     Cancelled,
     DataLoss,
     Error,
@@ -22,7 +24,7 @@ from leaveout.errors import (
     listing,
 )
 from leaveout.v1.data_pb2 import ModelRef
-from leaveout.v1.model_service_pb2 import ModelInfo
+from leaveout.v1.model_service_pb2 import STATE_BUILDING, STATE_READY, ModelInfo
 from leaveout_server.runtime.build import Builder, Served
 from leaveout_server.runtime.compute import BUILD_PATIENCE_SECONDS, Job, compute_thread
 from leaveout_server.runtime.contents import Contents
@@ -38,6 +40,11 @@ _REMEMBERED_REFUSALS = 256
 
 Progress = tuple[str, int, int]
 log = logging.getLogger(__name__)
+
+
+def _is_refusal(error: Exception) -> TypeGuard[Error]:
+    """Whether the version is at fault. Passing the budget is; memory that just ran out may be there next time."""
+    return isinstance(error, InvalidArgument) or (isinstance(error, ResourceExhausted) and "--memory" in str(error))
 
 
 class Catalog:
@@ -76,21 +83,29 @@ class Catalog:
 
     def register(self, name: str, upload: Upload, wanted: Callable[[], bool]) -> ModelInfo:
         key = self.store.key_for(name, upload.spec)
-        info = self.store.ready_info(key)
+        contents, info = Contents(upload.spec, lambda digest: self.store.blob(digest, upload)), None
+        with suppress(DataLoss):  # which the commit repairs
+            info = self.store.ready_info(key)
         if info is None:
-            contents = Contents(upload.spec, upload.blob)
             contents.check()
             info = contents.describe(key)
-        if not wanted():  # gRPC can show a cancelled stream as one that ended, and say so only a moment later
+        if not wanted():
             raise Cancelled("the upload was cancelled")
         self.store.commit(key, upload)
+        self._failed.discard(key)
         with self._lock:
             self._refused.pop(key, None)
         self._load(key, BUILD_PATIENCE_SECONDS, uploaded=True)
-        return info
+        return self._with_cache_notes(key, info)
 
     def unfinished(self) -> set[Key]:
-        return {key for key in self._keys() if self.store.ready_info(key) is None} - self._failed
+        return {key for key in self.store.all_versions() if self._state(key) == STATE_BUILDING} - self._failed
+
+    def _state(self, key: Key) -> int | None:
+        """None if it cannot be read."""
+        with suppress(DataLoss, Unavailable):
+            return STATE_READY if self.store.ready_info(key) else STATE_BUILDING
+        return None
 
     def resume_builds(self, keys: Iterable[Key]) -> None:
         """Takes up the builds that no live process is at."""
@@ -113,29 +128,33 @@ class Catalog:
             raise NotFound(f"there is no model {name!r}; register it, or use one of: {listing(self.store.names())}")
         return versions
 
-    def _keys(self) -> list[Key]:
-        return [key for name in self.store.names() for key in self.store.versions(name)]
-
     def _contents(self, key: Key) -> Contents:
         try:
             return Contents(self.store.spec(key), self.store.blob)
-        except (NotFound, FileNotFoundError):
-            if refusal := self._refused.get(key):
-                raise copy.copy(refusal) from None
-            self.store.spec(key)  # raises NotFound unless the version is there without its blobs
-            raise DataLoss(f"the store has lost a blob of {key.name!r}; register it again") from None
+        except (NotFound, Aborted):
+            if self.store.has(key):
+                raise
+            raise copy.copy(self._refused.get(key)) or self.store.not_found(key) from None
 
     def contents(self, key: Key) -> Contents:
         entry = self._loaded.get(key)
         return entry[0].contents if entry and self.store.has(key) else self._contents(key)
 
     def info(self, key: Key) -> ModelInfo:
-        return self.store.ready_info(key) or self._contents(key).describe(key)
+        return self._with_cache_notes(key, self.store.ready_info(key) or self._contents(key).describe(key))
+
+    def _with_cache_notes(self, key: Key, info: ModelInfo) -> ModelInfo:
+        """They differ between replicas, so they are never stored."""
+        info.notes.extend(self._cache.notes(prefix_of(key)))
+        return info
 
     def infos(self) -> Iterator[ModelInfo]:
-        for key in self._keys():
-            with suppress(NotFound, InvalidArgument, ResourceExhausted):  # gone meanwhile
+        for key in self.store.all_versions():
+            try:
                 yield self.info(key)
+            except Error as error:
+                if self.store.has(key):
+                    log.warning("a version cannot be listed", extra={"fields": asdict(key) | {"code": error.code}})
 
     def served(self, ref: ModelRef, wanted: Callable[[], bool]) -> Served:
         """The version on the device. Waits for it to be loaded or built."""
@@ -229,21 +248,21 @@ class Catalog:
                 raise
 
     def _prune(self, name: str) -> None:
-        """Versions that are still building neither count nor go."""
-        ready = [key for key in self.store.versions(name) if self.store.ready_info(key)]
+        """Versions that are still building, or cannot be read, neither count nor go."""
+        ready = [key for key in self.store.versions(name) if self._state(key) == STATE_READY]
         for key in ready[: -(self._keep_versions or len(ready))]:
             with suppress(NotFound):  # another replica was quicker
                 self._delete([key])
                 log.info("pruned", extra={"fields": asdict(key)})
 
     def _clean_up(self, key: Key, on_trial: bool, error: Exception) -> None:
-        if not isinstance(error, NotFound | Unavailable):
+        if not isinstance(error, NotFound | Aborted | Unavailable):
             self._metrics.failed_builds.inc()
             self._failed.add(key)
             log.warning("a build failed", extra={"fields": asdict(key) | {"error": type(error).__name__}})
         # A new version that cannot be built is an upload that failed. One taken up after a restart is kept,
         # as the fault may be this server's smaller budget.
-        if on_trial and isinstance(error, InvalidArgument | ResourceExhausted):
+        if on_trial and _is_refusal(error):
             with self._lock:
                 self._refused[key] = copy.copy(error)  # without its traceback, which holds the model
                 while len(self._refused) > _REMEMBERED_REFUSALS:
@@ -278,7 +297,7 @@ class Catalog:
         with self._lock:
             held = self._loaded.pop(key, None) is not None
         if held:
-            gc.collect()  # an index refers to itself, and its rows are mapped until it goes
+            gc.collect()  # an index refers to itself
         self._failed.discard(key)
         if self._cache.drop(prefix_of(key)):
             self._cached.discard(key)

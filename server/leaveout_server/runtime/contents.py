@@ -1,45 +1,34 @@
 """Reads a version's blobs, and checks everything about it that can be checked without running it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from google.protobuf.message import DecodeError
-from safetensors import SafetensorError, safe_open
 
-from leaveout import blobs, tensors
+from leaveout import tensors
 from leaveout.columns import Column
-from leaveout.errors import InvalidArgument, ResourceExhausted, first_line, listing
+from leaveout.errors import InvalidArgument, ResourceExhausted, listing
 from leaveout.preparation.base import Preparer
 from leaveout.preparation.images import ImagePreparer
 from leaveout.preparation.table import TablePreparer
 from leaveout.preparation.text import TextPreparer
 from leaveout.rows import MASK
 from leaveout.v1 import model_service_pb2 as pb
-from leaveout.v1.data_pb2 import Examples, Tensor
+from leaveout.v1.data_pb2 import Tensor
 from leaveout.v1.preparation_pb2 import TableColumn, TablePreparation
 from leaveout_server.graph.program import Program
 from leaveout_server.runtime.device import host_bytes
 from leaveout_server.runtime.examples import Signature
+from leaveout_server.storage.arrays import StoredTensors, arrays_in, rows_in
+from leaveout_server.storage.blob import Blob
 from leaveout_server.storage.blocks import Block
 from leaveout_server.storage.store import Key
 
 _BYTES_FOR_A_ROW = 64  # on the host: its number, weight and length, and its scores in one query
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt", "cpu") as file:
-            yield file
-    except (SafetensorError, TypeError) as error:
-        raise InvalidArgument(f"the blob {path.name} is not a usable safetensors file: {first_line(error)}") from None
 
 
 def _named_columns(block: Block) -> list[tuple[int | str, Column]]:
@@ -68,9 +57,9 @@ def check_settings(spec: pb.ModelSpec, shapes: Mapping[str, Sequence[int]]) -> N
 
 
 class Contents:
-    """Rows are mapped from their files rather than read, so opening even a large version is quick."""
+    """Opening it verifies every blob. Rows and weights stay in the store, and are read when they are needed."""
 
-    def __init__(self, spec: pb.ModelSpec, blob: Callable[[str], Path]) -> None:
+    def __init__(self, spec: pb.ModelSpec, blob: Callable[[str], Blob]) -> None:
         self.spec, self._blob = spec, blob
         classes = tensors.decode(spec.classes, "the classes") if spec.HasField("classes") else None
         self.signature = Signature(spec.inputs, classes, spec.class_names)
@@ -82,10 +71,8 @@ class Contents:
             raise ResourceExhausted(f"{self.count:,} rows are too many for this server's memory even to number")
         self.row_weights = self._column(spec.row_weights, "weights")
         self.ids = self._column(spec.ids, "ids")
-        self.shapes: dict[str, list[int]] = {}
-        for digest in spec.weights:
-            with _opened(blob(digest)) as file:
-                self.shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        self._weights = {name: x for digest in spec.weights for name, x in arrays_in(blob(digest)).items()}
+        self.shapes = {name: list(x.shape) for name, x in self._weights.items()}
         check_settings(spec, self.shapes)
         self.preparer = self._preparer()
 
@@ -97,13 +84,8 @@ class Contents:
         return 4 + max(len(text.encode()) for text in self.ids)
 
     def _block(self, digest: str) -> Block:
-        with _opened(self._blob(digest)) as file:
-            arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
-        rows = blobs.unpack(arrays, self.spec.preparation.image)
+        rows = rows_in(self._blob(digest), self.spec.preparation.image)
         return replace(self.signature.arrange(rows.inputs, rows.targets, "training row"), raw=rows.raw)
-
-    def queries(self, examples: Examples, noun: str = "query") -> Block:
-        return self.signature.queries(examples, self.blocks[0].targets, self.preparer, noun)
 
     @property
     def loss(self) -> str:
@@ -121,7 +103,7 @@ class Contents:
                 spec.name: spec.length.minimum if masked and -1 in spec.shape else math.prod(column.shape[1:2])
                 for spec, column in zip(inputs, self.blocks[0].inputs, strict=True)
             }
-            definition = self._blob(preparation.text.tokenizer).read_bytes()
+            definition = self._blob(preparation.text.tokenizer).read_all()
             return TextPreparer(preparation.text, definition, self.signature.names, self.loss, widths)
         if preparation.HasField("image"):
             return ImagePreparer(preparation.image, inputs[0].name)
@@ -135,20 +117,17 @@ class Contents:
         if not digest:
             return None
         try:
-            column = tensors.decode(Tensor.FromString(self._blob(digest).read_bytes()), what)
+            column = tensors.decode(Tensor.FromString(self._blob(digest).read_all()), what)
         except DecodeError:
             raise InvalidArgument(f"the blob of {what} is not a serialised Tensor") from None
         if column.shape != (self.count,):
             raise InvalidArgument(f"{what} must have one entry for each of the {self.count} rows, not {column.shape}")
         return column
 
-    def finite_weights(self) -> dict[str, torch.Tensor]:
-        weights: dict[str, torch.Tensor] = {}
-        for digest in self.spec.weights:
-            with _opened(self._blob(digest)) as file:
-                weights |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    def finite_weights(self) -> Mapping[str, torch.Tensor]:
+        weights = StoredTensors(self._weights)
         for name in self.spec.parameters:
-            if not (weights[name].is_floating_point() and weights[name].isfinite().all()):
+            if not ((weight := weights[name]).is_floating_point() and weight.isfinite().all()):
                 raise InvalidArgument(f"the parameter {name!r} must hold finite floats; training may have diverged")
         return weights
 

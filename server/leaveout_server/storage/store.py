@@ -3,7 +3,7 @@
 blobs/DIGEST                      weights, rows, row weights, ids and tokenizers
 models/NAME/VERSION/spec.pb       the ModelSpec, which VERSION is a digest of
 models/NAME/VERSION/record.json   the format, and when the version was last registered
-models/NAME/VERSION/info.pb       the ModelInfo of its last build; absent until it is ready
+models/NAME/VERSION/info.pb       a checksum and the ModelInfo of its last build; absent until it is ready
 incoming/                         uploads under way
 deleted/NAME@VERSION              a deleted version that may still be in Redis
 """
@@ -11,6 +11,7 @@ deleted/NAME@VERSION              a deleted version that may still be in Redis
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -19,16 +20,24 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from leaveout.errors import Aborted, DataLoss, FailedPrecondition, InvalidArgument, NotFound
-from leaveout.v1.model_service_pb2 import ModelInfo, ModelSpec
+from google.protobuf.message import DecodeError
+from xxhash import xxh3_64_digest
+
+from leaveout.errors import Aborted, DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound
+from leaveout.v1.model_service_pb2 import STATE_READY, ModelInfo, ModelSpec
+from leaveout_server.storage.blob import Blob, damaged, is_intact, unreadable
 
 FORMAT = 1
 _NAME = re.compile(r"[A-Za-z0-9_-]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9_-])?")
 _VERSION = re.compile(r"[0-9a-f]{16}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+# The tag of a fixed64 with the highest field number, so that a file with a checksum is still a ModelInfo.
+_CHECKSUM_TAG = b"\xf9\xff\xff\xff\x0f"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,18 @@ def _check_digest(digest: str) -> str:
 
 def blobs_of(spec: ModelSpec) -> set[str]:
     return {*spec.weights, *spec.rows, *filter(None, [spec.row_weights, spec.ids, spec.preparation.text.tokenizer])}
+
+
+def _version_of(spec: bytes) -> str:
+    return hashlib.sha256(spec).hexdigest()[:16]
+
+
+def _with_checksum(info: bytes) -> bytes:
+    return _CHECKSUM_TAG + xxh3_64_digest(info) + info
+
+
+def _describe(key: Key, file: str) -> str:
+    return f"{file} of the model {key.name!r}, version {key.version},"
 
 
 def _sync(path: Path) -> None:
@@ -107,10 +128,10 @@ class Upload:
 
     def check_complete(self) -> None:
         for digest in self._wanted:
-            if not self.blob(digest).exists():
+            if not self.path(digest).exists():
                 raise Aborted(f"the blob {digest} was not uploaded and is not in the store; register again")
 
-    def blob(self, digest: str) -> Path:
+    def path(self, digest: str) -> Path:
         return (self.folder if digest in self.received else self._stored) / digest
 
 
@@ -136,11 +157,16 @@ class Store:
     def disk(self) -> shutil._ntuple_diskusage:
         return shutil.disk_usage(self._blobs)
 
-    def blob(self, digest: str) -> Path:
-        return self._blobs / digest
+    def blob(self, digest: str, upload: Upload | None = None) -> Blob:
+        def in_use() -> bool:
+            used = self._used_blobs()
+            return used is None or digest in used
+
+        return Blob(upload.path(digest) if upload else self._blobs / digest, in_use)
 
     def missing(self, digests: Iterable[str]) -> list[str]:
-        return [digest for digest in digests if not self.blob(_check_digest(digest)).exists()]
+        """Those that are absent or damaged."""
+        return [digest for digest in digests if not is_intact(self._blobs / _check_digest(digest))]
 
     @contextmanager
     def upload(self, spec: ModelSpec) -> Iterator[Upload]:
@@ -157,27 +183,32 @@ class Store:
             shutil.rmtree(folder, ignore_errors=True)
 
     def key_for(self, name: str, spec: ModelSpec) -> Key:
-        return Key(check_name(name), hashlib.sha256(spec.SerializeToString(deterministic=True)).hexdigest()[:16])
+        return Key(check_name(name), _version_of(spec.SerializeToString(deterministic=True)))
 
     def commit(self, key: Key, upload: Upload) -> None:
-        """Stores the version if it is new, and makes it the name's most recently registered."""
+        """Stores the version, or repairs it, and makes it the name's most recently registered."""
         for digest in upload.received:
-            _sync(upload.blob(digest))
+            _sync(upload.path(digest))
         with _locked(self._lock):
             upload.check_complete()
             # Later than every other version, even if the replicas' clocks disagree.
             stamp = max([time.time_ns(), *(self._registered(other) + 1 for other in self.versions(key.name))])
             record = json.dumps({"format": FORMAT, "registered": stamp}).encode()
             for digest in upload.received:
-                upload.blob(digest).replace(self.blob(digest))
+                upload.path(digest).replace(self._blobs / digest)
             _sync(self._blobs)
-            folder = self._folder(key)
+            folder, spec = self._folder(key), upload.spec.SerializeToString(deterministic=True)
             if folder.exists():
+                _replace(folder / "spec.pb", spec)
+                try:
+                    self._info(key)
+                except DataLoss:
+                    (folder / "info.pb").unlink()  # the next build writes it
                 _replace(folder / "record.json", record)
                 return
             draft = upload.folder / "version"
             draft.mkdir()
-            _replace(draft / "spec.pb", upload.spec.SerializeToString(deterministic=True))
+            _replace(draft / "spec.pb", spec)
             _replace(draft / "record.json", record)
             folder.parent.mkdir(exist_ok=True)
             draft.rename(folder)
@@ -196,43 +227,92 @@ class Store:
         """Only for keys that the store has accepted before: it is on every query's path, and checks nothing."""
         return os.path.exists(f"{self._models}/{key.name}/{key.version}")
 
-    def _read(self, key: Key, file: str) -> bytes:
+    def _read(self, key: Key, file: str) -> bytes | None:
+        """None if the version lacks the file."""
         try:
             return (self._folder(key) / file).read_bytes()
         except FileNotFoundError:
+            if self.has(key):
+                return None
             raise self.not_found(key) from None
+        except OSError as error:
+            raise unreadable(_describe(key, file), error) from None
+
+    def _record(self, key: Key) -> tuple[int, int]:
+        """The version's format, and when it was last registered."""
+        data = self._read(key, "record.json")
+        try:
+            record = json.loads(data or b"")
+            return int(record["format"]), int(record["registered"])
+        except (KeyError, TypeError, ValueError):
+            raise damaged(_describe(key, "record.json")) from None
 
     def _registered(self, key: Key) -> int:
-        return int(json.loads(self._read(key, "record.json"))["registered"])
+        """Without its record, the latest that it can have been, so that an older version never takes its place."""
+        try:
+            return self._record(key)[1]
+        except Error:
+            return self._folder(key).stat().st_mtime_ns
 
     def names(self) -> list[str]:
         return sorted(folder.name for folder in self._models.iterdir() if _NAME.fullmatch(folder.name))
 
     def versions(self, name: str) -> list[Key]:
-        """In the order in which they were last registered."""
+        """In the order in which they were last registered. Damaged ones are among them."""
+        try:
+            found = os.listdir(self._models / check_name(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
         stamps = {}
-        for record in (self._models / check_name(name)).glob("*/record.json"):
-            key = Key(name, record.parent.name)
-            with suppress(NotFound):  # deleted meanwhile
+        for key in (Key(name, version) for version in found if _VERSION.fullmatch(version)):
+            with suppress(FileNotFoundError):  # deleted meanwhile
                 stamps[key] = self._registered(key)
         return sorted(stamps, key=stamps.__getitem__)
 
-    def spec(self, key: Key) -> ModelSpec:
-        found = json.loads(self._read(key, "record.json"))["format"]
-        if found > FORMAT:
+    def all_versions(self) -> list[Key]:
+        return [key for name in self.names() for key in self.versions(name)]
+
+    def _check_format(self, key: Key) -> None:
+        if (found := self._record(key)[0]) > FORMAT:
             raise FailedPrecondition(f"{key.name!r} was stored in format {found} by a newer leaveout; upgrade")
-        return ModelSpec.FromString(self._read(key, "spec.pb"))
+
+    def _spec(self, key: Key) -> ModelSpec:
+        data = self._read(key, "spec.pb")
+        if data is None or _version_of(data) != key.version:
+            raise damaged(_describe(key, "spec.pb"))
+        return ModelSpec.FromString(data)
+
+    def spec(self, key: Key) -> ModelSpec:
+        self._check_format(key)
+        return self._spec(key)
+
+    def _info(self, key: Key) -> ModelInfo | None:
+        if (data := self._read(key, "info.pb")) is None:
+            return None
+        # The first release wrote no checksum.
+        body = data[len(_CHECKSUM_TAG) + 8 :] if data.startswith(_CHECKSUM_TAG) else data
+        with suppress(DecodeError):
+            info = ModelInfo.FromString(body)
+            whole = (info.name, info.version, info.state) == (
+                key.name,
+                key.version,
+                STATE_READY,
+            ) and info.index.isalpha()
+            if whole and data in (body, _with_checksum(body)):
+                return info
+        raise damaged(_describe(key, "info.pb"))
 
     def ready_info(self, key: Key) -> ModelInfo | None:
         with suppress(NotFound):
-            return ModelInfo.FromString(self._read(key, "info.pb"))
+            self._record(key)
+            return self._info(key)
         return None
 
     def mark_ready(self, key: Key, info: ModelInfo) -> None:
         with _locked(self._lock):
             if not self.has(key):
                 raise self.not_found(key)
-            _replace(self._folder(key) / "info.pb", info.SerializeToString())
+            _replace(self._folder(key) / "info.pb", _with_checksum(info.SerializeToString()))
 
     def delete(self, keys: Iterable[Key]) -> None:
         with _locked(self._lock):
@@ -246,7 +326,8 @@ class Store:
                 folder.rename(remains)
                 _sync(folder.parent)
                 for file in remains.iterdir():
-                    file.unlink()
+                    with suppress(OSError):  # NFS keeps a file that is being read; `forget` takes it
+                        file.unlink()
                 with suppress(OSError):  # other versions remain
                     folder.parent.rmdir()
             self._drop_unused_blobs()
@@ -259,11 +340,23 @@ class Store:
         with _locked(self._lock):
             shutil.rmtree(self._deleted / f"{key.name}@{key.version}", ignore_errors=True)
 
+    def _used_blobs(self) -> set[str] | None:
+        """None if any blob might be: a version's spec is damaged, or in a format that this release cannot read."""
+        used: set[str] = set()
+        for key in self.all_versions():
+            try:
+                with suppress(DataLoss):  # the spec is checked by itself
+                    self._check_format(key)
+                used |= blobs_of(self._spec(key))
+            except NotFound:
+                continue
+            except Error:
+                log.warning("no blob is freed while a version's spec cannot be read", extra={"fields": asdict(key)})
+                return None
+        return used
+
     def _drop_unused_blobs(self) -> None:
-        try:
-            used = {blob for name in self.names() for key in self.versions(name) for blob in blobs_of(self.spec(key))}
-        except FailedPrecondition:
-            return  # a newer format may name blobs in ways that this release cannot see
-        for blob in self._blobs.iterdir():
-            if blob.name not in used:
-                blob.unlink()
+        if (used := self._used_blobs()) is not None:
+            for blob in self._blobs.iterdir():
+                if _DIGEST.fullmatch(blob.name) and blob.name not in used:
+                    blob.unlink()
