@@ -1,77 +1,143 @@
-"""What the benchmarks share: a real server in its own process, timing, and the peer's environment."""
+"""What the benchmarks share: options, real servers, calls to the peers, and output."""
 
 import argparse
-import json
+import itertools
 import os
-import re
-import statistics
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
+import torch
 
 import leaveout
-from tasks import peak_bytes
+from timing import measured
 
 HERE = Path(__file__).absolute().parent
-PEER_PYTHON = HERE / ".peers" / "bin" / "python"
+COMMAND = str(Path(sys.executable).with_name("leaveout"))
+# What `leaveout serve` sets for itself: huge pages, and an allocator that keeps freed memory.
+_SERVER_SETTINGS = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**27),
+}
 
 
-def data_folder(description: str, **more: dict) -> argparse.Namespace:
+def options(description: str, **more: dict) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument(
-        "--data", required=True, type=lambda path: Path(path).absolute(), help="the folder of data sets"
-    )
-    for name, settings in more.items():
+    for name, settings in (
+        {"data": {"required": True, "type": Path, "help": "the folder of data sets"}} | more
+    ).items():
         parser.add_argument(f"--{name}", **settings)
     return parser.parse_args()
 
 
+def some_of(choices: Iterable[str], default: Iterable[str]) -> dict:
+    return {"nargs": "*", "choices": list(choices), "default": list(default)}
+
+
+class Service:
+    """A process that serves at `address` within a `with` block, from when it prints the word `ready`."""
+
+    def __init__(self, address: str, ready: str, *command: object) -> None:
+        self.address, self._ready, self._command = address, ready, list(map(str, command))
+
+    def __enter__(self) -> "Service":
+        self.process = psutil.Popen(self._command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        if not any(self._ready in line for line in self.process.stdout):
+            raise RuntimeError(f"this did not start: {' '.join(self._command)}")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.process.terminate()
+        self.process.communicate()
+
+    def restart(self, how: signal.Signals = signal.SIGKILL, after: float = 0) -> None:
+        self.process.send_signal(how)
+        self.process.communicate()
+        time.sleep(after)
+        self.__enter__()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def redis_server(folder: Path) -> Service:
+    port = _free_port()
+    command = "redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder
+    return Service(f"redis://127.0.0.1:{port}", "Ready", *command)
+
+
+def server(folder: Path, *more: object, launcher: Iterable[str] = ()) -> Service:
+    """`leaveout serve` on loopback."""
+    address = f"127.0.0.1:{_free_port()}"
+    command = COMMAND, "serve", "--store", folder / "store", "--listen", address, "--metrics", ""
+    return Service(address, "serving", *launcher, *command, *more)
+
+
 @contextmanager
-def served(store: Path | None = None, redis: str | None = None) -> Iterator[tuple[leaveout.Client, psutil.Process]]:
-    """`leaveout serve` with its defaults, over loopback TCP. By default its store is empty and its Redis embedded."""
-    with tempfile.TemporaryDirectory() as empty:
-        command = [Path(sys.executable).with_name("leaveout"), "serve", "--store", store or empty]
-        options = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0", *(["--redis", redis] if redis else [])]
-        with subprocess.Popen(
-            command + options, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        ) as server:
-            try:
-                with leaveout.Client(re.findall(r"127\.0\.0\.1:\d+", server.stdout.readline())[0]) as client:
-                    yield client, psutil.Process(server.pid)
-            finally:
-                server.terminate()
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
-def peak_megabytes(process: psutil.Process) -> float:
-    return peak_bytes(process.pid) / 1e6
+@contextmanager
+def served(*more: object, folder: Path | None = None, **how: Any) -> Iterator[tuple[leaveout.Client, psutil.Process]]:
+    """A running server, by default with an empty store and its own cache."""
+    with (
+        scratch() as empty,
+        server(folder or empty, *more, **how) as running,
+        leaveout.Client(running.address) as client,
+    ):
+        yield client, running.process
 
 
-def timed(work: Callable[..., object], *arguments: object, **options: object) -> tuple[float, object]:
-    start = time.perf_counter()
-    result = work(*arguments, **options)
-    return time.perf_counter() - start, result
-
-
-def median_seconds(work: Callable[[int], object], repeats: int) -> float:
-    """`work` is given each number in turn, so that it can ask something new. The first tenth warms up."""
-    return statistics.median([timed(work, number)[0] for number in range(repeats)][-(-repeats // 10) :])
-
-
-def peer(*arguments: object, timeout: float | None = None) -> dict:
-    """Runs a script or module of this folder in the peers' environment, and reads the JSON on its last line."""
-    if not PEER_PYTHON.exists():
+def peer(name: str, function: str, *arguments: object, timeout: float | None = None) -> Any:
+    """Calls a function of peers/NAME.py in the peers' environment, in a process with the server's settings."""
+    python = HERE / ".peers" / "bin" / "python"
+    if not python.exists():
         sys.exit("The peers' environment is missing; run `make peers`.")
-    command, quiet = [PEER_PYTHON, *map(str, arguments)], os.environ | {"TQDM_DISABLE": "1"}
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=HERE, env=quiet, timeout=timeout)
-    return json.loads(printed.stdout.splitlines()[-1]) if printed.stdout.strip() else {}
+    with scratch() as folder:
+        torch.save(arguments, folder / "arguments")
+        settings = os.environ | _SERVER_SETTINGS | {"TQDM_DISABLE": "1", "TMPDIR": str(folder)}
+        command = python, "-m", "peers", name, function, folder
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=HERE, env=settings, timeout=timeout)
+        return torch.load(folder / "result", weights_only=False)
 
 
-def report(what: str, figure: str, target: str = "", met: bool | None = None) -> None:
-    verdict = "" if met is None else f"  [{'met' if met else 'MISSED'}: {target}]"
-    print(f"{what:<58}{figure}{verdict}", flush=True)
+def median_seconds(work: Callable[[Any], object], each: Iterable) -> float:
+    """`work` is given each element in turn, so that it asks something new."""
+    turns = itertools.cycle(each)
+    return measured(lambda: work(next(turns)))[0].seconds
+
+
+def duration(seconds: float) -> str:
+    value, unit = (seconds, "s") if seconds >= 0.9995 else (1e3 * seconds, "ms")
+    return f"{value:.{1 if value < 9.95 else 0}f} {unit}"
+
+
+def factor(value: float) -> str:
+    return f"{value:.2g}×" if value < 10 else f"{value:,.0f}×"
+
+
+def report(what: str, figure: object) -> None:
+    print(f"{what:<58}{figure}", flush=True)
+
+
+def print_table(corner: str, columns: dict[str, dict[str, str]]) -> None:
+    """As Markdown. Each column maps the lines' names to its cells, and empty lines are left out."""
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    lines = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
+    print(f"\n| {corner} | " + " | ".join(f"`{name}`" for name in columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines if any(line[1:])), flush=True)

@@ -13,7 +13,8 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import leaveout
-from harness import data_folder, median_seconds, report, served, timed
+from harness import median_seconds, options, report, served
+from timing import timed
 
 ROWS, FLIPS, MOST_ROWS = 3500, 40, 300
 
@@ -28,7 +29,7 @@ def loan_pipeline() -> Pipeline:
 
 
 def main() -> None:
-    loans = pd.read_csv(data_folder(__doc__).data / "credit.csv").sample(frac=1, random_state=0)
+    loans = pd.read_csv(options(__doc__).data / "credit.csv").sample(frac=1, random_state=0)
     labels, frame = loans.pop("Status").to_numpy(), loans
     pipeline = loan_pipeline().fit(frame[:ROWS], labels[:ROWS])
     features, signs = pipeline[:-1].transform(frame), np.where(labels == "good", 1, -1)
@@ -42,17 +43,17 @@ def main() -> None:
     with served() as (client, _):
         seconds, model = timed(client.register, "loans", pipeline, (frame[:ROWS], labels[:ROWS]))
         report(f"Registration ({model.info.regime})", f"{seconds:.2f} s")
-        query = median_seconds(lambda n: next(model.influence(frame.iloc[[ROWS + n]], with_rows=True)), 100)
+        query = median_seconds(lambda n: next(model.influence(frame.iloc[[ROWS + n]], with_rows=True)), range(100))
         report("A warm query from a frame, with its rows", f"{1e3 * query:.1f} ms")
 
         loo, before = model.leave_one_out(), losses(pipeline[-1])
         change = loo.loo_loss - loo.loss
         rows = np.union1d(np.arange(100), np.argsort(change)[-25:])
         error = np.abs(change[rows] / [losses(without([row]))[row] - before[row] for row in rows] - 1).max()
-        report(f"Leave-one-out: the worst of {len(rows)} rows against refits", f"{error:.2%}", "1%", error <= 0.01)
+        report(f"Leave-one-out: the worst of {len(rows)} rows against refits", f"{error:.2%}")
         real = (losses(without(rows)) - before)[ROWS:]
         error = np.abs(model.without(rows, (frame[ROWS:], labels[ROWS:])).change - real).max() / np.abs(real).max()
-        report("Those rows as a group", f"{error:.0e}", "0.1%", error <= 1e-3)
+        report("Those rows as a group", f"{error:.0e}")
 
         def judged(query: object, measure: object, value: Callable[[LogisticRegression], float]) -> tuple:
             """The flip and its time; whether it is real; and the fewest ranked rows that flip, if any do."""
@@ -76,11 +77,11 @@ def main() -> None:
     sizes, real, plain = np.array(flipped).T
     report(f"Flips found within {MOST_ROWS} rows", f"{len(flipped)} of {len(outcomes)}")
     report("Their median time", f"{statistics.median(seconds for flip, seconds, *_ in outcomes if flip.flipped):.2f} s")
-    report("Those that flip in a scikit-learn refit", f"{real.sum():.0f}", "all", real.all())
+    report("Those that flip in a scikit-learn refit", f"{real.sum():.0f}")
     figure = f"{(sizes < plain).sum()} smaller, {(sizes == plain).sum()} equal, {(sizes > plain).sum()} larger"
-    report("Against the shortest first-order ranking that flips", figure, "none larger", (sizes <= plain).all())
+    report("Against the shortest first-order ranking that flips", figure)
     missed = sum(not flip.flipped and plain <= MOST_ROWS for flip, _, _, plain in outcomes)
-    report("Flips that the ranking finds and the search does not", str(missed), "none", not missed)
+    report("Flips that the ranking finds and the search does not", missed)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,14 @@ import numpy as np
 import torch
 from scipy.stats import spearmanr
 
+import leaveout
 import retraining
-import tasks
-from harness import data_folder, peer, served
+from cases.case import cached
+from cases.recipes import RECIPES, UNSEEN, Recipe
+from harness import options, peer, print_table, served, some_of
+
+DAMPINGS = [None, 1e-8, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0]
+METHODS = ("auto", "first_order")
 
 
 def own_loss_changes(truth: retraining.Truth) -> tuple[np.ndarray, np.ndarray]:
@@ -21,42 +26,35 @@ def explained(predicted: np.ndarray, actual: np.ndarray) -> float:
     return 1 - np.square(predicted - actual).sum() / np.square(actual).sum()
 
 
-def main() -> None:
-    names = {"nargs": "+", "default": [*tasks.REPORT, *tasks.UNSEEN], "choices": [*tasks.REPORT, *tasks.UNSEEN]}
-    arguments = data_folder(__doc__, tasks=names)
-    torch.set_num_threads(1)
-    print("task | curvature | LDS: ours, peer's, gain | slope on halves, on 90%: ours; peer's", end=" | ")
-    print("own loss: rank, size (first_order's) | groups: R² (first_order's)")
-    with served() as (client, _):
-        for name in arguments.tasks:
-            task = tasks.load(name, arguments.data)
-            halves, tenths = retraining.halves(task), retraining.nine_tenths(task)
-            peer("kronfluence_peer.py", "accuracy", name, "--data", arguments.data)
-            with np.load(tasks.CACHE / f"{name}-kronfluence.npz") as by_damping:
-                theirs = max(by_damping.values(), key=halves.lds)
-            model = client.register(name, task.trained(), task.train, loss=task.loss, l2=task.l2)
-            ours = model.scores(task.queries, measure="margin")
+def column(client: leaveout.Client, recipe: Recipe) -> dict[str, str]:
+    case, halves, tenths = recipe.trained(), retraining.halves(recipe), retraining.nine_tenths(recipe)
+    by_damping = cached(
+        f"{case.name}-kronfluence", lambda: peer("kronfluence", "by_damping", case, DAMPINGS, case.queries)
+    )
+    model = client.register(case.name, case.module, case.train, **case.options)
+    scores = model.scores(case.queries, measure="margin")
+    ours, theirs = halves.lds(scores), max(map(halves.lds, by_damping))
 
-            rows, actual = own_loss_changes(tenths)
-            own, plain = (
-                (loo.loo_loss - loo.loss)[rows]
-                for method in ("auto", "first_order")
-                for loo in [model.leave_one_out(method=method)]
-            )
-            groups, changes = retraining.groups(task)
-            joint, summed = (
-                np.array([model.without(rows, task.queries, measure="margin", method=method).change for rows in groups])
-                for method in ("auto", "first_order")
-            )
-            cells = [
-                name,
-                model.info.curvature,
-                f"{halves.lds(ours):.3f}, {halves.lds(theirs):.3f}, {halves.lds(ours) / halves.lds(theirs) - 1:+.0%}",
-                "; ".join(f"{halves.slope(scores):.2f}, {tenths.slope(scores):.2f}" for scores in (ours, theirs)),
-                f"{spearmanr(own, actual)[0]:.2f}, {own.sum() / actual.sum():.2f} ({plain.sum() / actual.sum():.2f})",
-                f"{explained(joint, changes):.2f} ({explained(summed, changes):.2f})",
-            ]
-            print(" | ".join(cells), flush=True)
+    rows, actual = own_loss_changes(tenths)
+    own = [(loo.loo_loss - loo.loss)[rows] for loo in (model.leave_one_out(method=method) for method in METHODS)]
+    groups, changes = retraining.groups(recipe)
+    joint = [[model.without(x, case.queries, measure="margin", method=m).change for x in groups] for m in METHODS]
+    return {
+        "LDS": f"{ours:.3f}",
+        "kronfluence's, and the gain": f"{theirs:.3f}: {ours / theirs - 1:+.0%}",
+        "kronfluence's with its own heuristic damping": f"{halves.lds(by_damping[0]):.3f}",
+        "Slope on halves, on 90%": f"{halves.slope(scores):.2f}, {tenths.slope(scores):.2f}",
+        "A row's own loss change: rank correlation": f"{spearmanr(own[0], actual)[0]:.2f}",
+        "Its size, predicted over actual": "{:.2f} ({:.2f})".format(*(x.sum() / actual.sum() for x in own)),
+        "Groups of 50: R² of the margin changes": "{:.2f} ({:.2f})".format(*(explained(x, changes) for x in joint)),
+    }
+
+
+def main() -> None:
+    arguments = options(__doc__, cases=some_of(RECIPES, UNSEEN))
+    torch.set_num_threads(1)  # which makes training reproducible
+    with served() as (client, _):
+        print_table("Model", {name: column(client, RECIPES[name](arguments.data)) for name in arguments.cases})
 
 
 if __name__ == "__main__":

@@ -1,18 +1,13 @@
-"""Ground truth for the accuracy benchmark: models retrained on random subsets of the rows.
+"""Ground truth for the accuracy benchmarks: models retrained on random subsets of the rows."""
 
-    python benchmarks/retraining.py --data FOLDER mlp cnn text
-
-Results are cached in benchmarks/.cache; delete it after changing a task.
-"""
-
-import argparse
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.stats import rankdata
 
-import tasks
+from cases.case import GROUP, cached, losses, margins
+from cases.recipes import TUNING, Recipe
 
 
 @dataclass(frozen=True)
@@ -21,9 +16,7 @@ class Truth:
 
     kept: np.ndarray  # [subsets, rows], true where the row was trained on
     query_margins: np.ndarray  # [subsets, queries]
-    query_losses: np.ndarray
-    train_margins: np.ndarray  # [subsets, rows], kept or not
-    train_losses: np.ndarray
+    train_losses: np.ndarray  # [subsets, rows], kept or not
 
     def lds(self, scores: np.ndarray) -> float:
         """The linear datamodeling score of margin scores [queries, rows]: the mean Spearman correlation."""
@@ -46,70 +39,43 @@ def centred(values: np.ndarray) -> np.ndarray:
     return values - values.mean(0)
 
 
-def measure(task: tasks.Task, model: torch.nn.Module) -> list[np.ndarray]:
-    with torch.no_grad():
-        pairs = [(model(x), y) for x, y in (task.queries, task.train)]
-    return [of(*pair).numpy() for pair in pairs for of in (task.margins, task.losses)]
+@torch.no_grad()
+def measure(recipe: Recipe, seed: int, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The queries' margins and all rows' losses, after training on the rows in `keep`."""
+    model, (x, y), (query_x, query_y) = recipe.fit(seed, keep), recipe.train, recipe.queries
+    return margins(model(query_x), query_y).numpy(), losses(recipe.loss, model(x), y).numpy()
 
 
-def retrain(task: tasks.Task, share: float, subsets: int, repeats: int) -> Truth:
-    path = tasks.CACHE / f"{task.name}-{share}-{subsets}x{repeats}.npz"
-    if not path.exists():
-        rows = len(task.train[0])
-        random = np.random.default_rng(subsets)
-        kept = np.stack([random.permutation(rows) < share * rows for _ in range(subsets)])
+def retrain(recipe: Recipe, share: float, subsets: int, repeats: int) -> Truth:
+    rows, random = len(recipe.train[0]), np.random.default_rng(subsets)
+    kept = np.stack([random.permutation(rows) < share * rows for _ in range(subsets)])
+
+    def outcomes() -> list[np.ndarray]:
         # Every run has its own seed, and none has that of the explained model (0).
-        seeds = 1 + np.arange(subsets * repeats).reshape(subsets, repeats)
-        means = []
-        for keep, own in zip(kept, seeds.tolist(), strict=True):
-            runs = [measure(task, task.fit(seed, keep)) for seed in own]
-            means.append([np.mean(values, axis=0) for values in zip(*runs, strict=True)])
-        tasks.CACHE.mkdir(exist_ok=True)
-        np.savez(path, kept, *map(np.stack, zip(*means, strict=True)))
-    with np.load(path) as file:
-        return Truth(*file.values())
+        runs = [measure(recipe, 1 + run, keep) for run, keep in enumerate(kept.repeat(repeats, 0))]
+        return [np.reshape(values, (subsets, repeats, -1)).mean(1) for values in zip(*runs, strict=True)]
+
+    return Truth(kept, *cached(f"{recipe.name}-{share}-{subsets}x{repeats}", outcomes))
 
 
-def halves(task: tasks.Task) -> Truth:
-    """The usual protocol of the linear datamodeling score, with fewer repeats for the tuning tasks."""
-    return retrain(task, 0.5, subsets=64, repeats=3 if task.name in tasks.TUNING else 5)
+def halves(recipe: Recipe) -> Truth:
+    """The usual protocol of the linear datamodeling score, with fewer repeats for the tuning recipes."""
+    return retrain(recipe, 0.5, subsets=64, repeats=3 if recipe.name in TUNING else 5)
 
 
-def nine_tenths(task: tasks.Task) -> Truth:
+def nine_tenths(recipe: Recipe) -> Truth:
     """Nearer to removing one row: too noisy for ranks, but the better test of the scores' size."""
-    return retrain(task, 0.9, subsets=48, repeats=1)
+    return retrain(recipe, 0.9, subsets=48, repeats=1)
 
 
-def groups(task: tasks.Task, repeats: int = 12) -> tuple[list[np.ndarray], np.ndarray]:
-    """Groups of 50 rows, each the nearest to a query in its class, and every query's change in margin without it."""
-    (x, y), (query_x, query_y) = task.train, task.queries
-    with torch.no_grad():
-        distances = torch.cdist(task.trained()(query_x[:6]), task.trained()(x)) + 1e6 * (query_y[:6, None] != y)
-    chosen = list(distances.argsort(dim=1, stable=True)[:, :50].numpy())
-    path = tasks.CACHE / f"{task.name}-groups-{repeats}.npy"
-    if not path.exists():
-        keeps = [~np.isin(np.arange(len(y)), group) for group in [[], *chosen]]
-        runs = [[measure(task, task.fit(1000 + seed, keep))[0] for seed in range(repeats)] for keep in keeps]
-        np.save(path, np.mean(runs, axis=1))
-    margins = np.load(path)
-    return chosen, margins[1:] - margins[0]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Retrain tasks on random subsets, and cache the results.")
-    parser.add_argument("names", nargs="+", choices=tasks.TASKS)
-    parser.add_argument("--data", required=True, help="the folder of data sets")
-    arguments = parser.parse_args()
-    # These models are too small to gain from threads, and one thread makes the sums reproducible.
-    torch.set_num_threads(1)
-    for name in arguments.names:
-        task = tasks.load(name, arguments.data)
-        task.trained()
-        halves(task)
-        nine_tenths(task)
-        groups(task)
-        print(f"{name}: done", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def groups(recipe: Recipe, repeats: int = 12) -> tuple[list[np.ndarray], np.ndarray]:
+    """Groups of rows, each the nearest to a query in its class, and every query's change in margin without it."""
+    model, (x, y), (query_x, query_y) = recipe.trained().module, recipe.train, recipe.queries
+    distances = torch.cdist(model(query_x[:6]), model(x)) + 1e6 * (query_y[:6, None] != y)
+    chosen = list(distances.argsort(dim=1, stable=True)[:, :GROUP].numpy())
+    keeps = [~np.isin(np.arange(len(y)), group) for group in [[], *chosen]]
+    means = cached(
+        f"{recipe.name}-groups-{repeats}",
+        lambda: np.mean([[measure(recipe, 1000 + seed, keep)[0] for seed in range(repeats)] for keep in keeps], 1),
+    )
+    return chosen, means[1:] - means[0]

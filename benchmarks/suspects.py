@@ -1,55 +1,69 @@
 """With a tenth of the labels flipped: how many the first tenth of each ranking holds, and what dropping it does."""
 
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import torch
+from sklearn.model_selection import StratifiedKFold
 
-import tasks
-from harness import data_folder, peer, report, served, timed
+import leaveout
+from cases.case import cached
+from cases.recipes import RECIPES, UNSEEN_BY_SUSPECTS, Recipe
+from harness import options, peer, print_table, served, some_of
 
-SEEDS = (0, 1)  # the method was chosen with another
-RETRAININGS = 2
-
-
-def accuracy(task: tasks.Task, test: tasks.Rows, keep: np.ndarray | None) -> float:
-    models = [task.fit(1 + seed, keep) for seed in range(RETRAININGS)]
-    return np.mean([float((model(test[0]).argmax(1) == test[1]).float().mean()) for model in models])
+SEEDS, FOLDS, RETRAININGS = (0, 1), 5, 2
+DAMPINGS = [None, 1e-8, 1e-3, 1e-1]
 
 
-def held_out(name: str, data: Path) -> tasks.Rows:
-    """More rows than the task's queries, as accuracy needs them."""
-    tasks.QUERIES, usual = 2000 if name == "mlp" else 1000, tasks.QUERIES
-    rows, tasks.QUERIES = tasks.load(name, data).queries, usual
-    return rows
+def out_of_fold(recipe: Recipe) -> np.ndarray:
+    """Each row's probabilities under a model that the same recipe trained on the other folds."""
+    x, y = recipe.train
+    chances = np.empty((len(y), int(y.max()) + 1))
+    for _, held in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(y, y):
+        model = recipe.fit(keep=~np.isin(np.arange(len(y)), held))
+        chances[held] = model(x[held]).detach().double().softmax(1).numpy()
+    return chances
+
+
+def others_doubts(recipe: Recipe) -> dict[str, list[np.ndarray]]:
+    """Each tool's scores, for each of its settings."""
+    case, (x, y) = recipe.trained(), recipe.train
+    return {
+        "cleanlab": peer("cleanlab", "doubts", y.numpy(), out_of_fold(recipe)),
+        "kronfluence": peer("kronfluence", "by_damping", case, DAMPINGS, None),
+        "The model's own loss": [case.losses(case.module(x), y).detach().numpy()],
+    }
+
+
+def accuracy(recipe: Recipe, keep: np.ndarray | None) -> float:
+    x, y = recipe.test
+    return np.mean([(recipe.fit(1 + seed, keep)(x).argmax(1) == y).numpy() for seed in range(RETRAININGS)])
+
+
+def shares(client: leaveout.Client, clean: Recipe, seed: int) -> dict[str, float | list[float]]:
+    recipe, flipped = clean.with_flipped_labels(seed)
+    case, count = recipe.trained(), int(flipped.sum())
+    found = client.register(clean.name, case.module, case.train, **case.options).suspects(count)
+    others = cached(f"{recipe.name}-doubts", partial(others_doubts, recipe))
+    right = found.suggested == clean.train[1].numpy()[found.rows]
+    return {
+        "`suspects`": flipped[found.rows].mean(),
+        **{tool: [flipped[np.argsort(-x)[:count]].mean() for x in scores] for tool, scores in others.items()},
+        "Of those that `suspects` found, given their true label": right[flipped[found.rows]].mean(),
+        "Test accuracy": accuracy(recipe, None),
+        "The same, retrained without the suspects": accuracy(recipe, ~np.isin(np.arange(len(flipped)), found.rows)),
+    }
 
 
 def main() -> None:
-    data = data_folder(__doc__).data
-    for name in ("mlp", "text", "credit"):
-        clean, figures = tasks.load(name, data), []
-        test = held_out(name, data)
-        for seed in SEEDS:
-            task, flipped = clean.with_flipped_labels(seed)
-            network, (x, y) = task.trained(), task.train
-            with served() as (client, _):
-                model = client.register(name, network, task.train, loss=task.loss, l2=task.l2)
-                seconds, found = timed(model.suspects, int(flipped.sum()))
-            with torch.no_grad():
-                by_loss = tasks.share_found(task.losses(network(x), y).numpy(), flipped)
-            right = (found.suggested == clean.train[1].numpy()[found.rows])[flipped[found.rows]].mean()
-            accuracies = [accuracy(task, test, keep) for keep in (None, ~np.isin(np.arange(len(y)), found.rows))]
-            figures.append([flipped[found.rows].mean(), by_loss, right, seconds, *accuracies])
-        ours, by_loss, right, seconds, before, after = np.mean(figures, 0)
-        theirs = list(peer("suspects_peers.py", data, name, *SEEDS).values())
-        best = {tool: np.mean([seed[tool] for seed in theirs], 0).max() for tool in theirs[0]} | {"loss": by_loss}
-        others = ", ".join(f"{tool} {share:.1%}" for tool, share in best.items())
-        enough = ours > max(best.values()) and (name != "mlp" or ours >= 0.85)
-        report(f"{name}: flipped labels found, in {seconds:.1f} s", f"{ours:.1%} against {others}", "the most", enough)
-        report("  Of those, given their true label", f"{right:.1%}")
-        report(
-            "  Test accuracy, retrained without the suspects", f"{before:.1%} to {after:.1%}", "a rise", after > before
-        )
+    arguments, columns = options(__doc__, cases=some_of(RECIPES, UNSEEN_BY_SUSPECTS)), {}
+    torch.set_num_threads(1)  # which makes training reproducible
+    with served() as (client, _):
+        for name in arguments.cases:
+            draws = [shares(client, RECIPES[name](arguments.data), seed) for seed in SEEDS]
+            # A peer gets its best setting in hindsight.
+            columns[name] = {line: f"{np.mean([draw[line] for draw in draws], 0).max():.1%}" for line in draws[0]}
+    print_table("Flipped labels found", columns)
 
 
 if __name__ == "__main__":

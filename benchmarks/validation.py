@@ -3,52 +3,43 @@
 import numpy as np
 import torch
 
-import retraining
-import tasks
-from harness import data_folder, report, served, timed
+import leaveout
+from cases.case import part
+from cases.recipes import RECIPES, Recipe
+from harness import options, print_table, served, some_of
+from retraining import centred, measure
 
 QUERIES = 64
 
 
+def column(client: leaveout.Client, recipe: Recipe) -> dict[str, str]:
+    case, (x, y), queries = recipe.trained(), recipe.train, part(recipe.queries, slice(QUERIES))
+    found = client.register(case.name, case.module, case.train, **case.options).validate(queries)
+    # From scratch without the very same groups, with the seed that the model had.
+    real = np.array([measure(recipe, 0, ~np.isin(np.arange(len(y)), group))[0][:QUERIES] for group in found.groups])
+    real, predicted, actual = (centred(values).ravel() for values in (real, found.predicted, found.actual))
+    slope = predicted @ real / (predicted @ predicted)
+    wrong = {
+        "its labels in another order": ((x, y[torch.randperm(len(y))]), {}),
+        "a damping of 1e-8": (case.train, {"l2": 0.0, "damping": 1e-8}),
+        "a damping of 100": (case.train, {"damping": 100.0}),
+    }
+    cells = {
+        "Mark": found.mark,
+        "Correlation and slope": f"{found.correlation:.2f}, {found.slope:.2f}",
+        "The same, from scratch": f"{np.corrcoef(predicted, real)[0, 1]:.2f}, {slope:.2f}",
+        "The two kinds of refit correlate by": f"{np.corrcoef(actual, real)[0, 1]:.2f}",
+    }
+    for fault, (train, settings) in wrong.items():
+        model = client.register("wrong", case.module, train, **case.options | settings)
+        cells[f"Mark, with {fault}"] = model.validate(queries, groups=6).mark
+    return cells
+
+
 def main() -> None:
-    data = data_folder(__doc__).data
+    arguments = options(__doc__, cases=some_of(RECIPES, ("fashion_mlp", "text", "lending")))
     with served() as (client, _):
-        for name in ("mlp", "text", "lending"):
-            task = tasks.load(name, data)
-            network, (x, y), options = task.trained(), task.train, {"loss": task.loss, "l2": task.l2}
-            queries = tuple(part[:QUERIES] for part in task.queries)
-            model = client.register(name, network, task.train, **options)
-            seconds, found = timed(model.validate, queries)
-            report(
-                f"{name}: {found.mark}, in {seconds:.0f} s",
-                f"correlation {found.correlation:.2f}, slope {found.slope:.2f}",
-            )
-
-            # From scratch without the very same groups, with the seed that the model had.
-            kept = [~np.isin(np.arange(len(y)), group) for group in found.groups]
-            real = retraining.centred(
-                np.array([retraining.measure(task, task.fit(0, keep))[0][:QUERIES] for keep in kept])
-            )
-            predicted, actual = retraining.centred(found.predicted), retraining.centred(found.actual)
-            correlation, slope = (
-                np.corrcoef(predicted.ravel(), real.ravel())[0, 1],
-                (predicted * real).sum() / (predicted**2).sum(),
-            )
-            report("  The same by retraining from scratch", f"correlation {correlation:.2f}, slope {slope:.2f}")
-            report(
-                "  validate's refits against those",
-                f"correlation {np.corrcoef(actual.ravel(), real.ravel())[0, 1]:.2f}",
-            )
-
-            wrong = {
-                "labels in another order": ((x, y[torch.randperm(len(y))]), options),
-                "damping 1e-8": (task.train, options | {"l2": 0.0, "damping": 1e-8}),
-                "damping 100": (task.train, options | {"damping": 100.0}),
-            }
-            for fault, (train, settings) in wrong.items():
-                found = client.register("wrong", network, train, **settings).validate(queries, groups=6)
-                figure = f"{found.mark}: correlation {found.correlation:.2f}, slope {found.slope:.2g}"
-                report(f"  With {fault}", figure, "poor", found.mark == "poor")
+        print_table("Model", {name: column(client, RECIPES[name](arguments.data)) for name in arguments.cases})
 
 
 if __name__ == "__main__":

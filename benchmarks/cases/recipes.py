@@ -1,8 +1,8 @@
-"""The models, data and training recipes of the accuracy benchmark.
+"""Small networks on real data, each with the recipe that trains it again.
 
-The default settings' constants come from the TUNING tasks. The REPORT tasks informed their form as well, so the
-UNSEEN tasks were written only once the defaults were final. The peers' environment imports this file too, so it
-depends on torch and NumPy alone.
+The default settings' constants come from the TUNING recipes, and the SHAPING ones informed their form. The UNSEEN ones
+were written once the defaults were final. `suspects` was chosen on all of those, so it has UNSEEN_BY_SUSPECTS.
+Tune nothing on either of the last two.
 """
 
 import csv
@@ -16,22 +16,22 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-QUERIES = 200
-CACHE = Path(__file__).parent / ".cache"
+from cases.case import Case, Rows, cached, losses
 
-Rows = tuple[Tensor, Tensor]
+QUERIES = 200
 sgd = partial(torch.optim.SGD, momentum=0.9, fused=True)
 adam = partial(torch.optim.Adam, fused=True)
 
 
 @dataclass(frozen=True)
-class Task:
+class Recipe:
     name: str
     train: Rows
-    queries: Rows
+    test: Rows
     model: Callable[[], nn.Module]
     optimizer: Callable[..., torch.optim.Optimizer]
     epochs: int
@@ -39,17 +39,9 @@ class Task:
     batch: int = 64
     loss: str = "cross_entropy"
 
-    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self.loss == "mse":
-            return (outputs - targets).square().mean(1)
-        return F.cross_entropy(outputs, targets, reduction="none")
-
-    def margins(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The log-odds of the target class, or the output itself for regression."""
-        if self.loss == "mse":
-            return outputs[:, 0]
-        others = outputs.scatter(1, targets[:, None], -torch.inf)
-        return outputs.gather(1, targets[:, None])[:, 0] - others.logsumexp(1)
+    @property
+    def queries(self) -> Rows:
+        return self.test[0][:QUERIES], self.test[1][:QUERIES]
 
     def fit(self, seed: int = 0, keep: np.ndarray | None = None) -> nn.Module:
         """Train a fresh model on every row, or on those in the boolean mask `keep`."""
@@ -63,27 +55,22 @@ class Task:
         for _ in range(self.epochs):
             for rows in torch.randperm(len(x)).tensor_split(batches):
                 optimizer.zero_grad()
-                self.losses(model(x[rows]), y[rows]).mean().backward()
+                losses(self.loss, model(x[rows]), y[rows]).mean().backward()
                 optimizer.step()
             schedule.step()
         return model.eval()
 
-    def with_flipped_labels(self, seed: int) -> tuple["Task", np.ndarray]:
+    def with_flipped_labels(self, seed: int) -> tuple["Recipe", np.ndarray]:
         """A tenth of the rows get another class at random. Also returns which rows."""
         (x, y), random = self.train, np.random.default_rng(seed)
         classes, flipped = int(y.max()) + 1, random.permutation(len(y)) < len(y) // 10
         labels = (y + torch.from_numpy(flipped * random.integers(1, classes, len(y)))) % classes
         return replace(self, name=f"{self.name}-flipped-{seed}", train=(x, labels)), flipped
 
-    def trained(self) -> nn.Module:
-        """The model that is explained. Its weights are cached, so that every tool scores the same ones."""
-        path = CACHE / f"{self.name}-weights.pt"
-        if not path.exists():
-            CACHE.mkdir(exist_ok=True)
-            torch.save(self.fit().state_dict(), path)
+    def trained(self) -> Case:
         model = self.model()
-        model.load_state_dict(torch.load(path))
-        return model.eval()
+        model.load_state_dict(cached(f"{self.name}-weights", lambda: self.fit().state_dict()))
+        return Case(self.name, model.eval(), self.loss, self.l2, self.train, self.queries)
 
 
 class MeanOfTokens(nn.Module):
@@ -107,18 +94,18 @@ def dense(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
 
 def split(x: Tensor, y: Tensor, rows: int) -> tuple[Rows, Rows]:
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(x)))
-    train, queries = order[:rows], order[-QUERIES:]
-    return (x[train], y[train]), (x[queries], y[queries])
+    train, test = order[:rows], order[rows:].roll(QUERIES)
+    return (x[train], y[train]), (x[test], y[test])
 
 
 def fashion(data: Path, start: int, rows: int, shape: tuple[int, ...], pool: int = 1) -> tuple[Rows, Rows]:
-    def take(x: np.ndarray, y: np.ndarray, part: slice) -> Rows:
+    def take(x: np.ndarray, y: np.ndarray, part: slice | np.ndarray) -> Rows:
         images = F.avg_pool2d(torch.from_numpy(x[part]).float()[:, None] / 255, pool)
         return ((images - 0.286) / 0.353).reshape(-1, *shape), torch.from_numpy(y[part]).long()
 
     with np.load(data / "fashion.npz") as file:
         train = take(file["x"], file["y"], slice(start, start + rows))
-        return train, take(file["query_x"], file["query_y"], slice(start // 10, start // 10 + QUERIES))
+        return train, take(file["query_x"], file["query_y"], np.roll(np.arange(2000), -(start // 10)))
 
 
 def table(path: Path) -> list[dict[str, str]]:
@@ -126,8 +113,8 @@ def table(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def loans(data: Path) -> dict[str, Tensor]:
-    """Each column of the complete rows: one-hot if it is text, else its standardised logarithm."""
+def loans(data: Path, target: str) -> Rows:
+    """The complete rows. A column is one-hot if it is text, else its standardised logarithm."""
     rows = [row for row in table(data / "credit.csv") if all(row.values())]
     columns = {}
     for name in rows[0]:
@@ -137,7 +124,8 @@ def loans(data: Path) -> dict[str, Tensor]:
         else:
             logs = torch.from_numpy(values.astype(np.float32)).log1p()[:, None]
             columns[name] = (logs - logs.mean()) / logs.std()
-    return columns
+    y = columns.pop(target)
+    return torch.cat(list(columns.values()), 1), y.argmax(1) if y.shape[1] > 1 else y
 
 
 def token_ids(texts: list[str], vocabulary: int, length: int) -> Tensor:
@@ -148,12 +136,18 @@ def token_ids(texts: list[str], vocabulary: int, length: int) -> Tensor:
     return torch.tensor([[ids.get(word, 1) for word in row] + [0] * (length - len(row)) for row in words])
 
 
-def mlp(data: Path) -> Task:
+def reviews(data: Path, vocabulary: int, length: int) -> Rows:
+    rows = table(data / "food_reviews_train.csv")
+    labels = torch.tensor([row["score"] == "great" for row in rows]).long()
+    return token_ids([row["review"] for row in rows], vocabulary, length), labels
+
+
+def fashion_mlp(data: Path) -> Recipe:
     model = partial(dense, 784, 128, 64, 10)
-    return Task("mlp", *fashion(data, 0, 5000, (784,)), model, partial(sgd, lr=0.03), epochs=20, l2=1e-3)
+    return Recipe("fashion_mlp", *fashion(data, 0, 5000, (784,)), model, partial(sgd, lr=0.03), epochs=20, l2=1e-3)
 
 
-def cnn(data: Path) -> Task:
+def fashion_cnn(data: Path) -> Recipe:
     def model() -> nn.Module:
         return nn.Sequential(
             *(nn.Conv2d(1, 8, 5, stride=2, padding=2), nn.ReLU()),
@@ -162,33 +156,30 @@ def cnn(data: Path) -> Task:
         )
 
     rows = fashion(data, 5000, 2000, (1, 28, 28))
-    return Task("cnn", *rows, model, partial(sgd, lr=0.05), epochs=20, l2=1e-3)
+    return Recipe("fashion_cnn", *rows, model, partial(sgd, lr=0.05), epochs=20, l2=1e-3)
 
 
-def text(data: Path) -> Task:
+def text(data: Path) -> Recipe:
     def model() -> nn.Module:
         return MeanOfTokens(1000, 32, dense(32, 32, 2))
 
-    reviews = table(data / "food_reviews_train.csv")
-    x = token_ids([row["review"] for row in reviews], 1000, 64)
-    y = torch.tensor([row["score"] == "great" for row in reviews]).long()
-    return Task("text", *split(x, y, 3000), model, partial(adam, lr=5e-3), epochs=10, l2=1e-4)
+    return Recipe("text", *split(*reviews(data, 1000, 64), 3000), model, partial(adam, lr=5e-3), epochs=10, l2=1e-4)
 
 
-def memorised(data: Path) -> Task:
+def memorised(data: Path) -> Recipe:
     """Trained to almost no loss, without a penalty."""
     rows = fashion(data, 8000, 1000, (196,), pool=2)
     model = partial(dense, 196, 96, 10)
-    return Task("memorised", *rows, model, partial(adam, lr=1e-2), epochs=150, l2=0.0, batch=100)
+    return Recipe("memorised", *rows, model, partial(adam, lr=1e-2), epochs=150, l2=0.0, batch=100)
 
 
-def deep(data: Path) -> Task:
+def deep(data: Path) -> Recipe:
     rows = fashion(data, 10000, 3000, (196,), pool=2)
     model = partial(dense, 196, 64, 48, 32, 10, activation=nn.GELU)
-    return Task("deep", *rows, model, partial(sgd, lr=0.1), epochs=25, l2=5e-4, batch=100)
+    return Recipe("deep", *rows, model, partial(sgd, lr=0.1), epochs=25, l2=5e-4, batch=100)
 
 
-def pooled(data: Path) -> Task:
+def pooled(data: Path) -> Recipe:
     def model() -> nn.Module:
         return nn.Sequential(
             *(nn.Conv2d(1, 12, 3), nn.ReLU(), nn.AvgPool2d(2)),
@@ -196,10 +187,10 @@ def pooled(data: Path) -> Task:
         )
 
     rows = fashion(data, 14000, 1000, (1, 14, 14), pool=2)
-    return Task("pooled", *rows, model, partial(adam, lr=1e-2), epochs=20, l2=1e-4, batch=50)
+    return Recipe("pooled", *rows, model, partial(adam, lr=1e-2), epochs=20, l2=1e-4, batch=50)
 
 
-def dialogue(data: Path) -> Task:
+def dialogue(data: Path) -> Recipe:
     """Whether twelve words of a novel are spoken or narrated."""
 
     def model() -> nn.Module:
@@ -213,10 +204,10 @@ def dialogue(data: Path) -> Task:
                 spans.append(" ".join(words[start : start + 12]))
                 spoken.append(i % 2)
     rows = split(token_ids(spans, 600, 12), torch.tensor(spoken), 1500)
-    return Task("dialogue", *rows, model, partial(sgd, lr=0.3), epochs=15, l2=3e-4, batch=50)
+    return Recipe("dialogue", *rows, model, partial(sgd, lr=0.3), epochs=15, l2=3e-4, batch=50)
 
 
-def letters(data: Path) -> Task:
+def letters(data: Path) -> Recipe:
     """The next letter of a novel: many classes and little confidence, as in a language model."""
 
     def model() -> nn.Module:
@@ -225,40 +216,36 @@ def letters(data: Path) -> Task:
     words = re.findall("[a-z]+", (data / "pride_and_prejudice.txt").read_text(encoding="utf-8").lower())
     windows = torch.tensor([ord(c) % 32 for c in " ".join(words)]).unfold(0, 5, 5)
     rows = split(windows[:, :4], windows[:, 4], 2000)
-    return Task("letters", *rows, model, partial(adam, lr=1e-2), epochs=12, l2=1e-3, batch=100)
+    return Recipe("letters", *rows, model, partial(adam, lr=1e-2), epochs=12, l2=1e-3, batch=100)
 
 
-def narrow(data: Path) -> Task:
+def narrow(data: Path) -> Recipe:
     """Clothes, shoes or bag: many more rows than parameters, and few mistakes."""
     kind = torch.tensor([0, 0, 0, 0, 0, 1, 0, 1, 2, 1])
     train, queries = ((x, kind[y]) for x, y in fashion(data, 15000, 5000, (49,), pool=4))
     model = partial(dense, 49, 8, 3)
-    return Task("narrow", train, queries, model, partial(adam, lr=2e-2), epochs=20, l2=1e-4, batch=250)
+    return Recipe("narrow", train, queries, model, partial(adam, lr=2e-2), epochs=20, l2=1e-4, batch=250)
 
 
-def credit(data: Path) -> Task:
+def credit(data: Path) -> Recipe:
     """Many more rows than parameters, and noisy labels."""
-    columns = loans(data)
-    y = columns.pop("Status").argmax(1)
-    x = torch.cat(list(columns.values()), 1)
+    x, y = loans(data, "Status")
     model = partial(dense, x.shape[1], 12, 2, activation=nn.Tanh)
-    return Task("credit", *split(x, y, 3000), model, partial(sgd, lr=0.1), epochs=20, l2=1e-3, batch=100)
+    return Recipe("credit", *split(x, y, 3000), model, partial(sgd, lr=0.1), epochs=20, l2=1e-3, batch=100)
 
 
-def price(data: Path) -> Task:
-    columns = loans(data)
-    y = columns.pop("Price")
-    x = torch.cat(list(columns.values()), 1)
+def price(data: Path) -> Recipe:
+    x, y = loans(data, "Price")
     model = partial(dense, x.shape[1], 48, 24, 1)
-    return Task("price", *split(x, y, 1500), model, partial(adam, lr=5e-3), epochs=25, l2=1e-3, loss="mse")
+    return Recipe("price", *split(x, y, 1500), model, partial(adam, lr=5e-3), epochs=25, l2=1e-3, loss="mse")
 
 
-def shallow(data: Path) -> Task:
+def shallow(data: Path) -> Recipe:
     model = partial(dense, 784, 48, 10, activation=nn.SiLU)
-    return Task("shallow", *fashion(data, 12000, 2000, (784,)), model, partial(adam, lr=3e-3), epochs=15, l2=3e-4)
+    return Recipe("shallow", *fashion(data, 12000, 2000, (784,)), model, partial(adam, lr=3e-3), epochs=15, l2=3e-4)
 
 
-def maxpool(data: Path) -> Task:
+def maxpool(data: Path) -> Recipe:
     def model() -> nn.Module:
         return nn.Sequential(
             *(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
@@ -266,32 +253,44 @@ def maxpool(data: Path) -> Task:
         )
 
     rows = fashion(data, 17000, 1500, (1, 14, 14), pool=2)
-    return Task("maxpool", *rows, model, partial(sgd, lr=0.05), epochs=15, l2=5e-4)
+    return Recipe("maxpool", *rows, model, partial(sgd, lr=0.05), epochs=15, l2=5e-4)
 
 
-def lending(data: Path) -> Task:
-    columns = loans(data)
-    y = columns.pop("Records").argmax(1)
-    x = torch.cat(list(columns.values()), 1)
+def lending(data: Path) -> Recipe:
+    x, y = loans(data, "Records")
     model = partial(dense, x.shape[1], 128, 64, 2)
-    return Task("lending", *split(x, y, 2500), model, partial(adam, lr=2e-3), epochs=15, l2=1e-3, batch=100)
+    return Recipe("lending", *split(x, y, 2500), model, partial(adam, lr=2e-3), epochs=15, l2=1e-3, batch=100)
 
 
-REPORT = {task.__name__: task for task in (mlp, cnn, text)}
-UNSEEN = {task.__name__: task for task in (shallow, maxpool, lending)}
-TUNING = {task.__name__: task for task in (memorised, deep, pooled, dialogue, letters, narrow, credit, price)}
-TASKS = REPORT | UNSEEN | TUNING
+def garments(data: Path) -> Recipe:
+    def model() -> nn.Module:
+        return nn.Sequential(nn.Conv2d(1, 12, 5, stride=3), nn.GELU(), nn.Flatten(), dense(768, 40, 10))
+
+    rows = fashion(data, 6000, 3000, (1, 28, 28))
+    return Recipe("garments", *rows, model, partial(adam, lr=3e-3), epochs=12, l2=2e-4)
 
 
-def share_found(scores: np.ndarray, flipped: np.ndarray) -> float:
-    """Of the flipped rows, among as many of the highest scores."""
-    return float(flipped[np.argsort(-scores)[: flipped.sum()]].mean())
+def digits(data: Path) -> Recipe:
+    x, y = map(torch.from_numpy, load_digits(return_X_y=True))
+    model = partial(dense, 64, 96, 48, 10)
+    return Recipe("digits", *split(x.float() / 16, y, 1200), model, partial(adam, lr=5e-3), epochs=40, l2=1e-4)
 
 
-def peak_bytes(process: int | str = "self") -> int:
-    """A process's peak resident memory. getrusage would count its parent's too."""
-    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process}/status").read_text())[0])
+def wordbag(data: Path) -> Recipe:
+    """Reviews, by which of the commonest words each has."""
+    ids, y = reviews(data, 500, 128)
+    x, model = torch.zeros(len(y), 500).scatter_(1, ids, 1.0), partial(dense, 500, 24, 2)
+    return Recipe("wordbag", *split(x, y, 2500), model, partial(sgd, lr=0.03), epochs=10, l2=1e-3)
 
 
-def load(name: str, data: str | Path) -> Task:
-    return TASKS[name](Path(data))
+def jobs(data: Path) -> Recipe:
+    """A borrower's kind of job, of four."""
+    x, y = loans(data, "Job")
+    model = partial(dense, x.shape[1], 64, 4)
+    return Recipe("jobs", *split(x, y, 3000), model, partial(adam, lr=5e-3), epochs=20, l2=3e-4, batch=100)
+
+
+SHAPING, UNSEEN = ("fashion_mlp", "fashion_cnn", "text"), ("shallow", "maxpool", "lending")
+TUNING = ("memorised", "deep", "pooled", "dialogue", "letters", "narrow", "credit", "price")
+UNSEEN_BY_SUSPECTS = ("garments", "digits", "wordbag", "jobs")
+RECIPES = {name: globals()[name] for name in SHAPING + UNSEEN + TUNING + UNSEEN_BY_SUSPECTS}

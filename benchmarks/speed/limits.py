@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from features.cases import Case, head
-from leaveout_server.graph.precision import use_widest_vectors
+import leaveout
+from cases.case import Case
+from timing import KERNELS, use_kernels
 
 
 @dataclass(frozen=True)
@@ -18,23 +19,29 @@ class Machine:
     @classmethod
     def measure(cls) -> "Machine":
         """The faster of torch and NumPy counts."""
-        use_widest_vectors()
+        use_kernels(KERNELS[0])
 
         def fastest(work: object, x: Tensor) -> float:
             return min(min(timeit.repeat(lambda x=x: work(x, x), number=1, repeat=5)) for x in (x, x.numpy()))
 
         matrices = [torch.rand(2, 2000, 2000, dtype=dtype) for dtype in (torch.float32, torch.float64)]
         flops = {x.itemsize: 2 * 2000**3 / fastest(lambda a, b: a[0] @ b[1], x) for x in matrices}
+        use_kernels("none")
         table = torch.rand(2**16, 2**12)
         return cls(flops, table.nbytes / fastest(lambda a, b: a @ b[0], table))
 
-    def least_seconds(self, job: str, case: Case, info: object) -> float | None:
-        rows, size, rate = info.rows, info.parameters, self.flops[8 if info.curvature == "exact" else 4]
-        if job == "register":
-            return (3 * rows * size**2 + size**3 if info.curvature == "exact" else _ekfac_flops(case)) / rate
-        if job in ("cold load", "influence 1"):
-            return info.index_bytes / self.bandwidth
-        return 2 * rows * size * len(case.queries[0]) / rate if job == "scores" else None
+    def __str__(self) -> str:
+        single, double = (self.flops[size] / 1e9 for size in (4, 8))
+        return f"{single:.0f} GFLOP/s in float32, {double:.0f} in float64 and {self.bandwidth / 1e9:.0f} GB/s"
+
+    def least_seconds(self, case: Case, info: leaveout.ModelInfo) -> dict[str, float]:
+        rows, size, exact = info.rows, info.parameters, info.curvature == "exact"
+        rate = self.flops[8 if exact else 4]
+        return {
+            "first answer": (3 * rows * size**2 + size**3 if exact else _ekfac_flops(case)) / rate,
+            "influence 1": info.index_bytes / self.bandwidth,
+            "scores": 2 * rows * size * len(case.queries[1]) / rate,
+        }
 
 
 def _ekfac_flops(case: Case) -> float:
@@ -48,7 +55,7 @@ def _ekfac_flops(case: Case) -> float:
         flops.append(9 * (inputs**3 + outputs**3))
 
     hooks = [layer.register_forward_hook(count) for layer in case.layers.values()]
-    case.module(head(case.train, 1)[0])
+    case.module(case.train[0][:1])
     for hook in hooks:
         hook.remove()
     return sum(flops)

@@ -1,0 +1,1 @@
+"""Every feature's speed, beside the peers and the machine's limits."""
