@@ -11,6 +11,7 @@ import numpy as np
 from leaveout.columns import Column, objects
 from leaveout.errors import InvalidArgument, listing
 from leaveout.frames import by_name, cells, check_aligned, index_of
+from leaveout.labels import renumbered
 from leaveout.preparation.base import Place
 from leaveout.rows import (
     CHAT,
@@ -35,7 +36,9 @@ _ROWS_AT_ONCE = {"text": 1024, "image": 64}
 
 def stream(data: Any, form: "Form") -> Stream:
     kind = form.kind
-    if found := stream_of(iter(data) if _lists_rows(data, form) else data, kind == "image"):
+    if found := stream_of(
+        iter(data) if _lists_rows(data, form) else data, form.preparation.image if kind == "image" else None
+    ):
         return found
     is_pair = isinstance(data, tuple) or (isinstance(data, list) and len(data) == 2 and _is_input(data[0], kind))
     if is_pair and len(data) != 2:
@@ -76,20 +79,14 @@ class Form:
 
     def read(self, chunks: Stream, noun: str) -> Iterator[tuple[Rows, Place, Any]]:
         """Yields rows, with `raw` if they still need preparing; where they stand; and their inputs as given."""
-        first, (own, theirs) = 0, ([name.casefold() for name in x] for x in (self.class_names, chunks.classes))
-        # Data that has the model's classes in another order numbers them otherwise.
-        renumbered = (
-            np.array([own.index(name) for name in theirs]) if own != theirs and sorted(own) == sorted(theirs) else None
-        )
+        first = 0
         for whole in chunks.chunks:
             labelled = check_aligned(_parts(whole))
             for chunk in self._pieces(self._listed(self._picked(whole))):
                 place = Place(noun, first)
                 rows = replace(self._rows(chunk, place), labelled=labelled)
-                if renumbered is not None and rows.targets is not None and rows.targets.dtype.kind == "i":
-                    given = rows.targets[:]
-                    known = (given >= 0) & (given < len(own))
-                    rows = replace(rows, targets=np.where(known, renumbered[given * known], given))
+                if rows.targets is not None and rows.targets.dtype.kind == "i":
+                    rows = replace(rows, targets=renumbered(rows.targets[:], chunks.classes, self.class_names, place))
                 yield (
                     rows if chunk.ids is None else replace(rows, index=as_array(chunk.ids, "ids")),
                     place,

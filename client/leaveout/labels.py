@@ -1,4 +1,4 @@
-"""Class names that read as numbers, and so can be mistaken for class numbers."""
+"""Keeps class numbers from being taken for other classes than were meant."""
 
 import re
 from collections.abc import Sequence
@@ -6,9 +6,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from leaveout.errors import InvalidArgument, listing
+from leaveout.preparation.base import Place
 
 _TRUTHS = {"false": "0", "true": "1"}
 _NUMBER = re.compile(r"(?:^-|(?<![^\W_]))\d+(?:\.\d+)?", re.ASCII)
+
+
+def renumbered(targets: np.ndarray, theirs: Sequence[str], own: Sequence[str], place: Place) -> np.ndarray:
+    """Turns positions among the data's classes into positions among the model's, where their names differ in that."""
+    exact, alike = ({key(name): at for at, name in enumerate(own)} for key in (str, str.casefold))
+    found = np.array([exact.get(name, alike.get(name.casefold(), -1)) for name in theirs], np.int64)
+    if ((found < 0) | (found == np.arange(len(found)))).all():
+        return targets
+    known = (targets >= 0) & (targets < len(found))
+    numbers = np.where(known, found[targets * known], targets)
+    if (lacking := np.argwhere(known & (numbers < 0))).size:
+        name = theirs[targets[*lacking[0]]]
+        raise place.error(lacking[0, 0], f"has the unknown label {name!r}; use one of the classes {listing(own)}")
+    return numbers
 
 
 def named_numbers(classes: Sequence[object]) -> list[float]:

@@ -9,13 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from leaveout.columns import objects
 from leaveout.errors import InvalidArgument, first_line
 from leaveout.extras import is_instance
 from leaveout.frames import is_empty
+from leaveout.preparation.base import Place
+from leaveout.rows import IMAGE
+from leaveout.v1.preparation_pb2 import ImagePreparation
 
 _CHUNK_BYTES = 4 * 2**20
 _MOST_CHUNK_ROWS = 4096
 _PROBE_ROWS, _PROBES = 32, 4
+_PROBE_PICTURES = 8
 _IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
 _UNREADABLE_SUFFIXES = {".heic", ".heif", ".avif", ".jxl"}  # pictures all the same, so they must not be passed over
 
@@ -36,11 +41,11 @@ class Stream:
     classes: Sequence[str] = ()  # the data's own names for its classes, in its own order
 
 
-def stream_of(data: Any, takes_images: bool) -> Stream | None:
-    """None for rows that are held in arrays, frames or lists."""
+def stream_of(data: Any, images: ImagePreparation | None) -> Stream | None:
+    """None for rows that are held in arrays, frames or lists. `images` is for a model that takes them."""
     if isinstance(data, Stream):
         return data
-    if isinstance(data, str | os.PathLike) and takes_images:
+    if isinstance(data, str | os.PathLike) and images is not None:
         return image_files(Path(data))
     if isinstance(data, list) and data and all(isinstance(item, Mapping) for item in data[:2]):
         return Stream([Chunk([data])] if is_chat(data) else _in_chunks(data, _collated))
@@ -60,8 +65,11 @@ def stream_of(data: Any, takes_images: bool) -> Stream | None:
     if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
         return None
     paths = [Path(path) for path, _ in data.samples] if _is_image_folder(data) else None
-    if paths and takes_images:
-        return Stream([Chunk(paths, [label for _, label in data.samples], list(map(str, paths)))], _class_names(data))
+    if paths and images is not None:
+        _check_transform(data, paths, images)
+        relabel = getattr(data, "target_transform", None) or int
+        labels = [relabel(label) for _, label in data.samples]
+        return Stream([Chunk(paths, labels, list(map(str, paths)))], _class_names(data))
     chunks = _in_chunks(data, collate or _collated, size if collate else None)
     return Stream(_with_ids(chunks, list(map(str, paths))) if paths else chunks, _class_names(data))
 
@@ -73,7 +81,8 @@ def is_chat(row: Any) -> bool:
 
 def _class_names(data: Any) -> list[str]:
     if _is_image_folder(data):
-        return sorted(data.class_to_idx, key=data.class_to_idx.get)
+        relabelled = getattr(data, "target_transform", None) is not None
+        return [] if relabelled else sorted(data.class_to_idx, key=data.class_to_idx.get)
     features = getattr(data, "features", None)
     label = features.get("labels", features.get("label")) if isinstance(features, Mapping) else None
     return list(getattr(label, "names", ()))
@@ -81,6 +90,25 @@ def _class_names(data: Any) -> list[str]:
 
 def _is_image_folder(data: Any) -> bool:
     return hasattr(data, "class_to_idx") and hasattr(data, "samples")
+
+
+def _check_transform(folder: Any, paths: Sequence[Path], images: ImagePreparation) -> None:
+    """A folder's files are read without its transform. Unless that is random, it must be what `images` says."""
+    from leaveout.preparation.images import ImagePreparer
+
+    preparer = ImagePreparer(images, IMAGE)
+    for row, path in enumerate(paths[:_PROBE_PICTURES]):
+        own = folder[row][0]
+        if "float" not in str(getattr(own, "dtype", "")) or not _same(own, folder[row][0]):
+            return
+        (declared,) = preparer.apply({IMAGE: objects([path])}, Place("picture", row))[0][IMAGE][:]
+        # Libraries resample a little differently. The bound is in units of full brightness.
+        if own.shape == declared.shape and np.abs(np.array(own.tolist()) - declared).mean() * max(images.std) < 0.02:
+            return
+    raise InvalidArgument(
+        "the dataset's transform gives other inputs than the model's `images` do; make the two agree, or pass "
+        "the folder's path to use `images` alone"
+    )
 
 
 def _with_ids(chunks: Iterable[Chunk], ids: Sequence[str]) -> Iterator[Chunk]:

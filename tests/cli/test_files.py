@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 
 from leaveout import InvalidArgument
-from leaveout.cli.file_rows import label_reader
+from leaveout.cli.file_rows import FileRows, label_reader
 from leaveout.cli.files import read_records
+from leaveout.cli.options import Fields
+from leaveout.v1.preparation_pb2 import TableColumn, TablePreparation
 
 RECORDS = [["good, very", "glad"], ['say "no";\nnever', "sad"], ["NA", "sad"], ["007", "glad"]]
 CLEAN = 'id,text,label\n1,"good, very",glad\n2,"say ""no"";\nnever",sad\n3,NA,sad\n4,007,glad\n'
@@ -64,6 +66,7 @@ def test_json_lines_and_parquet(tmp_path):
         ("\n", "a.csv", "is empty"),
         (STRAY_QUOTES, "a.tsv", "line 3 .* joins it with the records up to line 6"),
         (STRAY_QUOTES.replace("\n", "\r\n"), "a.txt", "line 3 .* joins it"),
+        *((STRAY_QUOTES.replace("\t", mark), "a.csv", "line 3 .* joins it") for mark in ",;"),
         (STRAY_QUOTES.replace("\t", "|"), "a.csv", "line 3 .* joins it"),
         ('label\ttext\nsad\t"Stale\nglad\tfits 15"\n', "a.tsv", "line 2 .* joins it"),
         ('{"text": "a", "label": 1}\n{"text": "b"}', "a.jsonl", "line 2 .* no column 'label'"),
@@ -102,3 +105,20 @@ def test_a_number_is_a_classes_name_before_it_is_a_position(classes, right, refu
     for cell in refused:
         with pytest.raises(ValueError, match=r"unknown label|is empty"):
             reader(cell)
+
+
+def test_prose_with_commas_and_line_breaks_is_one_record(tmp_path):
+    assert read(tmp_path, 'text,label\nok,sad\n"Hello, Jo\nThanks",glad\n')[1] == (3, ["Hello, Jo\nThanks", "glad"])
+
+
+def test_a_point_that_may_mark_thousands_is_refused(tmp_path):
+    def debts(content):
+        (path := tmp_path / "a.csv").write_text(content)
+        table = TablePreparation(columns=[TableColumn(name="debt")])
+        (chunk,) = FileRows(path, Fields(*[None] * 5), "table", str, table)
+        return chunk.inputs["debt"]
+
+    assert debts("a,debt\nx,300\ny,45.000\n") == [300, 45]
+    assert debts("a;debt\nx;3.5\ny;45.000\n") == [3.5, 45]
+    with pytest.raises(InvalidArgument, match=r"'45.000', in the column 'debt' on line 3 .* thousands"):
+        debts("a;debt\nx;300\ny;45.000\n")

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from torch.utils import data
 
-from leaveout import InvalidArgument, Unavailable, requests
+from leaveout import Images, InvalidArgument, Unavailable, requests
 from leaveout.registration import prepare
 from oracle import assert_close
 from samples import mlp
@@ -170,3 +171,36 @@ def test_rows_that_can_be_read_only_once_are_read_once_or_refused(client, count)
     given = (X[:3], Y[:3]), itertools.islice(Endless(), 3)
     first, second = (model.report(queries, suspects=0, validate=False).html for queries in given)
     assert first == second
+
+
+def test_a_datasets_class_numbers_are_matched_by_name(client):
+    def dataset(names, labels):
+        given = datasets.Dataset.from_dict({"input": X[: len(labels)], "label": labels})
+        return given.cast_column("label", datasets.ClassLabel(names=names)).with_format("torch")
+
+    model = client.register("named", mlp(4, 5, 3), (X, Y), classes=["ant", "bee", "cat"], **OPTIONS)
+    expected = model.scores((X[:2], ["cat", "bee"]))
+    for names, labels in ((["Bee", "cat"], [1, 0]), (["cat", "dog", "bee"], [0, 2]), (["x", "y", "z"], [2, 1])):
+        assert_close(model.scores(dataset(names, labels)), expected)
+    with pytest.raises(InvalidArgument, match="query 1 has the unknown label 'dog'"):
+        model.scores(dataset(["cat", "dog"], [0, 1]))
+
+
+def test_an_image_folders_transforms_are_not_passed_over(client, tmp_path):
+    class Folder(data.Dataset):
+        def __init__(self, transform, target_transform=None):
+            self.transform, self.target_transform, self.class_to_idx = transform, target_transform, {"a": 0, "b": 1}
+            self.samples = [(tmp_path / f"{row}.png", row % 2) for row in range(10)]
+
+        def __getitem__(self, row):
+            return self.transform(pixels[row][None] / 255), None
+
+    pixels = torch.randint(256, (10, 4, 4), dtype=torch.uint8)
+    for row, picture in enumerate(pixels.numpy()):
+        Image.fromarray(picture).save(tmp_path / f"{row}.png")
+    network, images = torch.nn.Sequential(torch.nn.Flatten(), mlp(16, 2)), Images(4, channels=1, mean=0.5)
+    model = client.register("folder", network, Folder(lambda x: x - 0.5, lambda y: 1 - y), images=images, **OPTIONS)
+    assert model.rows([0, 1]).targets.tolist() == [1, 0]
+    assert_close(model.scores(Folder(torch.rand_like)), model.scores((pixels, torch.arange(10) % 2)))
+    with pytest.raises(InvalidArgument, match="transform gives other inputs"):
+        model.scores(Folder(lambda x: x))

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from leaveout.cli.files import place_name, read_records
+from leaveout.cli.files import place_name, read_records, separator_of
 from leaveout.cli.options import Fields
 from leaveout.errors import InvalidArgument, listing
+from leaveout.frames import is_empty
 from leaveout.labels import named_numbers
 from leaveout.preparation.categories import Categories, folded
 from leaveout.preparation.table import TablePreparer
@@ -25,6 +26,7 @@ _CHUNK_RECORDS = 1024
 # As pandas reads them, since that is how most models' rows were read.
 _EMPTY = {"", "na", "n/a", "nan", "null", "none", "#n/a", "<na>"}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*")
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 Convert = Callable[[Any], Any]
@@ -64,7 +66,7 @@ def label_reader(classes: Sequence[Any] | None, numbered: bool = False) -> Conve
         if classes is None and not math.isnan(number := _number(value)):
             return number
         with suppress(ValueError):
-            (label,) = by_number.get(_number(value), ())
+            (label,) = by_number.get(_number(value), [])
             return label
         if value is None or not str(value).strip():
             raise ValueError("is empty; fill it in or drop the row")
@@ -74,7 +76,7 @@ def label_reader(classes: Sequence[Any] | None, numbered: bool = False) -> Conve
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list | dict | bytes) or value is None or not str(value).strip():
+    if isinstance(value, list | dict | bytes) or is_empty(value) or not str(value).strip():
         raise ValueError("is empty or no text; fill it in or drop the row")
     return str(value)
 
@@ -145,6 +147,15 @@ class FileRows:
             self._read(convert, cell, f"{where} {at} of {self.path}") for cell, at in zip(cells, places, strict=True)
         ]
 
+    def _check_points(self, name: str, cells: Sequence[str], places: Sequence[int]) -> None:
+        """Files with semicolons mostly come from places that write a thousand as 1.000."""
+        dotted = [(cell, at) for cell, at in zip(cells, places, strict=True) if "." in cell]
+        if dotted and all(_THOUSANDS.fullmatch(cell) for cell, _ in dotted):
+            raise InvalidArgument(
+                f"{dotted[0][0]!r}, in the column {name!r} on line {dotted[0][1]} of {self.path}, may have a point "
+                "for thousands or for decimals; write it without the point, or with a fourth decimal"
+            )
+
     def _targets(self) -> list[tuple[str, Convert]]:
         fields, several = self.fields, self.target_columns
         if fields.completion or not fields.label:
@@ -163,7 +174,11 @@ class FileRows:
         while some := list(itertools.islice(records, _CHUNK_RECORDS)):
             places = [place for place, _ in some]
             self._places.extend(places)
-            cells = zip(*(own for _, own in some), strict=True)
+            cells = list(zip(*(own for _, own in some), strict=True))
+            if places[0] == self._places[0] and separator_of(self.path, [name for name, _ in columns]) == ";":
+                for (name, convert), own in zip(columns, cells, strict=True):
+                    if convert is _number or convert is self.read_label:
+                        self._check_points(name, own, places)
             values = [self._column(*column, own, places) for column, own in zip(columns, cells, strict=True)]
             named, labels = dict(zip(dict(inputs), values, strict=False)), values[len(inputs) :][: len(targets)]
             ids = values[-1] if self.fields.id else [f"{noun} {place}" for place in places]

@@ -4,7 +4,7 @@ import csv
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from leaveout.preparation.categories import folded
 _SEPARATORS = ",\t;|"
 _OFTEN_UNQUOTED = "\t|"  # files with these separators may have no quoting at all
 _MOST_TITLE_LINES = 50
+_MOST_SEEN_CELLS, _LONGEST_LABEL = 200, 20
 
 # Where a record starts (a line from 1, or in Parquet a row from 0), and its values in the order asked.
 Record = tuple[int, list[Any]]
@@ -24,13 +25,16 @@ def place_name(path: Path) -> str:
     return "record" if path.suffix.lower() in (".parquet", ".pq") else "line"
 
 
+def _reader(path: Path) -> Callable[[Path, Sequence[str]], Iterator[Record]]:
+    if place_name(path) == "record":
+        return _parquet
+    return _json_lines if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else _csv
+
+
 def read_records(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
-    suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
         raise InvalidArgument(f"{path} is not CSV, TSV, JSON Lines or Parquet; save or unpack it as one of those")
-    read = (
-        _parquet if place_name(path) == "record" else _json_lines if suffix in (".jsonl", ".ndjson", ".json") else _csv
-    )
+    read = _reader(path)
     if read is not _json_lines and not path.is_file():
         raise InvalidArgument(f"{path} is a folder or a pipe; save the rows in a file")
     try:
@@ -77,10 +81,21 @@ def _header(path: Path, wanted: Sequence[str]) -> tuple[int, str, list[str]]:
     return -likeliest[0][1], likeliest[1], likeliest[2]
 
 
-def _holds_records(cells: Sequence[str], separator: str, width: int) -> bool:
-    """Whether a record spans lines whose first and last are whole records too, if quotes are only text."""
-    lines = separator.join(cells).replace("\r", "\n").split("\n")
-    return len(lines) > 1 and min(lines[0].count(separator), lines[-1].count(separator)) >= width - 1
+def _holds_records(cells: Sequence[str], separator: str, width: int, seen: set[str]) -> bool:
+    """Whether stray quotes have joined several records. `seen` has short cells of the records so far."""
+    lines = separator.join(cells).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    if min(lines[0].count(separator), lines[-1].count(separator)) < width - 1:
+        return False
+    if separator in _OFTEN_UNQUOTED:
+        return True
+    # Prose has commas too, so there it also takes a value of another cell, such as a label, inside the quotes.
+    quoted = max(cells, key=lambda cell: cell.count("\n") + cell.count("\r"))
+    inner = {field for line in quoted.splitlines() for field in line.split(separator)}
+    return all(line.count(separator) == len(cells) - 1 for line in lines) and bool(inner & seen)
+
+
+def separator_of(path: Path, wanted: Sequence[str]) -> str | None:
+    return _header(path, wanted)[1] if _reader(path) is _csv else None
 
 
 def _csv(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
@@ -95,12 +110,15 @@ def _csv(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         if len(names) == 1:
             next(rest)
         reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
+        seen = set[str]()
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):
                     if len(cells) < named or any(map(str.strip, cells[len(names) :])):
                         raise csv.Error(f"it has {len(cells)} fields, but the header has {named}")
-                    if separator in _OFTEN_UNQUOTED and _holds_records(cells, separator, named):
+                    if len(seen) < _MOST_SEEN_CELLS:
+                        seen.update(cell for cell in cells if 0 < len(cell) <= _LONGEST_LABEL)
+                    if above + 1 + reader.line_num > line and _holds_records(cells, separator, named, seen):
                         raise csv.Error(f"a quote joins it with the records up to line {above + 1 + reader.line_num}")
                     if cells[:named] == names[:named]:
                         raise csv.Error("it repeats the header")

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
 
-_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+_INVISIBLE = re.compile("[\0\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _PLAIN_MARKS = str.maketrans("‘’“”‐‑–—−\ufffd", "''\"\"-----?")
 _WHOLE = re.compile(r"(-?\d{1,40})(?:\.0*)?", re.ASCII)
