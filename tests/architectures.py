@@ -1,5 +1,6 @@
 """Tiny models of every kind that influence tools get wrong. Each case is (module, rows, loss name, plain loss)."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -7,6 +8,13 @@ from torch import nn
 from oracle import next_token_loss
 
 ROWS = 8
+
+
+@pytest.fixture
+def vectorised(capfd, recwarn):
+    """Fails a test in which vmap falls back to a loop over rows."""
+    yield
+    assert "performance drop" not in capfd.readouterr().err + str([str(warning.message) for warning in recwarn])
 
 
 def labelled(module, inputs):

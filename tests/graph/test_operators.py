@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from architectures import Custom
+from architectures import Custom, vectorised  # noqa: F401
 from leaveout_server.graph import operators
 from oracle import Oracle, assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("vectorised")]
 
 torch.manual_seed(0)  # the cases below are made on import
 FLAT, LINE, PLANE, VOLUME = (4,), (2, 4), (2, 4, 4), (2, 2, 4, 4)
@@ -50,6 +50,13 @@ def written_in_place(x):
     out[:, 0], out[:, 1:] = x[:, 1], x
     out.mul_(2).clamp_(-1, 1).masked_fill_(out > 0.9, 0)
     return out
+
+
+def filled(x):
+    out = x.sin()
+    out[:, 0, 0] = 2
+    out[:, 1, 1].zero_()
+    return out.masked_fill(x > 0.5, x.new_tensor(3.0))
 
 
 ACTIVATIONS = """CELU ELU GELU GLU Hardshrink Hardsigmoid Hardswish Hardtanh Identity LeakyReLU LogSigmoid Mish PReLU
@@ -99,7 +106,7 @@ GROUPS = {
         f"{mode} {len(shape)}": (nn.Upsample(scale_factor=1.5, mode=mode), shape)
         for mode, shapes in {
             "nearest": BY_AXES.values(),
-            "nearest-exact": [PLANE],
+            "nearest-exact": BY_AXES.values(),
             "linear": [LINE],
             "bilinear": [PLANE],
             "bicubic": [PLANE],
@@ -180,6 +187,12 @@ GROUPS = {
             LINE,
         ),
         "assignment": (written_in_place, LINE),
+        "fills": (filled, LINE),
+        "isin": (lambda x: x * torch.isin(order(x), torch.tensor([0, 3]), invert=True), FLAT),
+        "log_ndtr": (lambda x: torch.special.log_ndtr(x * 9), FLAT),
+        "renorm": (lambda x: x.renorm(2, 0, 1.5), LINE),
+        "addr": (lambda x: torch.stack([torch.addr(own, own[:, 0], own[1], beta=2, alpha=3) for own in x]), LINE),
+        "a global mean, channels last": (lambda x: F.adaptive_avg_pool1d(x.mT, 1), LINE),
     },
 }
 

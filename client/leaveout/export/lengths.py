@@ -24,34 +24,37 @@ def could_be_sequence(row: torch.Tensor) -> bool:
 
 
 class _SpareEntries(TorchFunctionMode):
-    """Notes, for each lookup, how many entries its table has beyond the last one used."""
+    """Notes, for each lookup, how many entries its table has beyond the last one used. It stops after `most`."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int | None) -> None:
         super().__init__()
-        self.counts: list[int] = []
+        self.counts, self._most = list[int](), most
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function is F.embedding:
             self.counts.append(len(arguments[1]) - 1 - int(arguments[0].max()))
+            if len(self.counts) == self._most:
+                raise InterruptedError
         return function(*arguments, **(keywords or {}))
 
 
 def most_positions(model: OneRow, row: Sequence[torch.Tensor], varied: Sequence[bool]) -> int | None:
     """The longest that the `varied` inputs can be, by the model's config and by its tables of positions."""
 
-    def spare(length: int) -> list[int]:
+    def spare(length: int, lookups: int | None = None) -> list[int]:
         # The largest values are a real token, which is not masked.
         same = (x.amax(1, True).repeat_interleave(length, 1) if own else x for x, own in zip(row, varied, strict=True))
-        with torch.no_grad(), _SpareEntries() as entries:
+        with suppress(Exception), torch.no_grad(), (entries := _SpareEntries(lookups)):
             model(*same)
         return entries.counts
 
     example = row[varied.index(True)]
     length, stated = example.shape[1], stated_positions(getattr(model.model, "config", None))
-    limits = [stated] if length <= stated and not example.is_floating_point() else []
-    with suppress(Exception):  # it takes no such rows
-        limits += [length + now for now, before in zip(spare(length), spare(length - 1), strict=True) if now < before]
-    return min(limits, default=None)
+    for lookup, (now, before) in enumerate(zip(spare(length), spare(length - 1), strict=False)):
+        # Positions that are clamped or put in buckets never leave their table.
+        if now < before and spare(length + now + 1, lookup + 1)[lookup:] == [-1]:
+            return length + now
+    return stated if length <= stated and not example.is_floating_point() else None
 
 
 def traced_lengths(program: ExportedProgram, names: Sequence[str]) -> dict[str, Length]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from leaveout.errors import InvalidArgument
 from leaveout_server.graph.execution import Execution, Window
 from leaveout_server.graph.limits import MOST_KERNEL_CALLS, check_at_most
+from leaveout_server.graph.vectorised import VECTORISED
 
 Sizes = Sequence[int]
 
@@ -263,6 +264,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "python.scan": _scan,
     "aten.cdist.default": _distances,
     "aten.binary_cross_entropy.default": _binary_cross_entropy,
+    "aten.soft_margin_loss.default": lambda run, x, target, reduction=1: reduce(-F.logsigmoid(x * target), reduction),
+    **{name: _without_run(function) for name, function in VECTORISED.items()},
     # Strides under vmap are not those that the graph was traced with.
     "aten.view.default": _without_run(torch.reshape),
     "aten._unsafe_view.default": _without_run(torch.reshape),

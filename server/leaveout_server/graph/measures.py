@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from leaveout.errors import InvalidArgument
-from leaveout_server.graph.losses import class_margin, targets_of
+from leaveout_server.graph.losses import IGNORED, class_margin, targets_of
 from leaveout_server.graph.rows import Batch
 
 
@@ -40,6 +40,34 @@ class Margin:
     def values(self, outputs: Tensor, batch: Batch) -> Tensor:
         logits, labels = outputs.reshape(len(batch), -1), self._labels(batch).long()
         return logits[:, 0] * (2 * labels - 1) if logits.shape[1] == 1 else class_margin(logits, labels)
+
+
+@dataclass(frozen=True)
+class TagMargin:
+    """The mean log-odds of the tags of a row's tokens. Without targets, the tags are those that the model gives."""
+
+    class_axis: int
+    tokens: tuple[int, int] | None  # the position of an input, and the value in it that marks padding
+    needs_targets = True
+
+    def predicted(self, outputs: Tensor, batch: Batch) -> Tensor:
+        tags = outputs.argmax(self.class_axis)
+        if self.tokens is None or batch.inputs[self.tokens[0]].shape != tags.shape:
+            return tags
+        return tags.masked_fill(batch.inputs[self.tokens[0]] == self.tokens[1], IGNORED)
+
+    def check(self, outputs: Tensor, batch: Batch) -> None:
+        tags, (*shape, classes) = targets_of(batch), outputs.movedim(self.class_axis, -1).shape
+        if list(tags.shape) != shape:
+            raise InvalidArgument(f"the margin needs tags of shape {shape[1:]}, not {list(tags.shape[1:])}")
+        unknown = (tags.long().clamp(0, classes - 1) != tags) & (tags != IGNORED)
+        batch.refuse(unknown, f"the margin needs tags from 0 to {classes - 1}")
+        batch.refuse((tags == IGNORED).flatten(1).all(1), "it has no tag to score")
+
+    def values(self, outputs: Tensor, batch: Batch) -> Tensor:
+        tags = targets_of(batch).long()
+        margins, counted = class_margin(outputs.movedim(self.class_axis, -1), tags.clamp_min(0)), tags != IGNORED
+        return (margins * counted).flatten(1).sum(1) / counted.flatten(1).sum(1)
 
 
 @dataclass(frozen=True)

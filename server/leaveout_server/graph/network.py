@@ -5,7 +5,6 @@ operator's batch axis has to be guessed.
 """
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +21,6 @@ from leaveout_server.graph.program import Program
 from leaveout_server.graph.recording import Recorder, fast_term, general_term, term_of_use
 from leaveout_server.graph.rows import Batch
 from leaveout_server.graph.terms import Gradients, Lookup, Outer, Term, Whole
-
-# vmap loops over the few operators that it has no rule for. The user can do nothing about it.
-warnings.filterwarnings("ignore", message="There is a performance drop because we have not yet implemented")
 
 
 def run_rows(
