@@ -26,22 +26,15 @@ if TYPE_CHECKING:
 
 Named = TypeVar("Named", Flip, Influence, LeaveOneOut, Records, Suspects)
 
-_NOT_AT_OPTIMUM = (
-    "the estimator is not at the minimum of its objective on these rows, so answers describe small changes near "
-    "its weights and not refits. Likely causes: other rows than it was fitted on, missing `weights`, no "
-    "convergence (scale the columns, or use solver='newton-cholesky'), or separable classes without a penalty"
-)
-
 
 class Model:
     """Queries are like the training rows. `timeout` is in seconds; the server stops work when it passes."""
 
-    def __init__(self, client: "Client", info: models_pb.ModelInfo, expects_optimum: bool = False) -> None:
+    def __init__(self, client: "Client", info: models_pb.ModelInfo) -> None:
         self._client = client  # a local server lives as long as its client
         self._connection, self._stub = client._connection, client._connection.influence
         self._ref, self._form = ModelRef(name=info.name, version=info.version), requests.form_of(info)
-        self._info, self._expects_optimum = ModelInfo.from_message(info), expects_optimum
-        self._selector = Selector(info.rows)
+        self._info, self._selector = ModelInfo.from_message(info), Selector(info.rows)
 
     def __repr__(self) -> str:
         return f"Model({self._ref.name!r}, version={self._ref.version!r})"
@@ -62,8 +55,8 @@ class Model:
             lambda replies: shown(replies, lambda reply: None if reply.HasField("info") else reply),
         )
         self._info = ModelInfo.from_message(last.info)
-        if self._expects_optimum and self._info.regime != "optimum":
-            warnings.warn(_NOT_AT_OPTIMUM, NotAtOptimumWarning, stacklevel=3)
+        for caveat in self._info.caveats:
+            warnings.warn(caveat, NotAtOptimumWarning, stacklevel=3)
         return self
 
     def _remembered(self, result: Named) -> Named:

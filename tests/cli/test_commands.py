@@ -82,7 +82,7 @@ def test_text_stays_text(run, saved):
     ("text", "mood", "message"),
     [
         ("ok", "happy", "'happy', in the column 'mood' on line 3 of"),
-        ("ok", "", "on line 3 of"),
+        ("ok", "", "in the column 'mood' on line 3 of"),
         (" ", "sad", "in the column 'review' on line 3"),
         ("ok " * 20, "sad", "training row 1 (line 3 of"),
     ],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from leaveout import requests
+from leaveout import NotAtOptimumWarning, requests
 from leaveout.cli import main
 from leaveout.notes import NoteWarning
 from leaveout_server.runtime.contents import Contents
@@ -32,7 +32,8 @@ def test_every_answer_carries_the_versions_caveats(client, monkeypatch):
         return info
 
     monkeypatch.setattr(Contents, "describe", describe)
-    model = client.register("caveat", loan_pipeline().fit(FRAME, LABELS), (FRAME, LABELS))
+    with pytest.warns(NotAtOptimumWarning, match=CAVEAT):
+        model = client.register("caveat", loan_pipeline().fit(FRAME, LABELS), (FRAME, LABELS))
     one = FRAME[:1], LABELS[:1]
     answers = [*model.influence(one), *model.influence(one, aggregate=True), model.leave_one_out([1])]
     answers += [model.without([1], one), model.without([1]), model.suspects(2), model.smallest_flip(one)]

@@ -124,6 +124,8 @@ def test_the_same_labels_in_another_order_are_refused(client, model):
     for ask in (
         lambda: client.register("bad", fitted, (X, other)),
         lambda: client.register("bad", fitted, (X.reset_index(drop=True), Y.to_frame())),
+        lambda: client.register("bad", fitted, (X, Y), weights=other.abs()),
+        lambda: client.register("bad", fitted, (X.to_numpy(), Y), ids=other.astype(str)),
         lambda: model.scores((X, other)),
         lambda: model.scores({"a": X.a, "b": X.b.sort_index()}),
         lambda: model.scores({"a": X.a, "b": X.b, "labels": other}),

@@ -13,7 +13,9 @@ from PIL import Image
 from torch.utils import data
 
 from leaveout import Images, InvalidArgument, Unavailable, requests
+from leaveout.forms import Form
 from leaveout.registration import prepare
+from leaveout.v1.preparation_pb2 import Preparation, TextPreparation
 from oracle import assert_close
 from samples import mlp
 from texts import classifier, sentences, tokenizer
@@ -204,3 +206,14 @@ def test_an_image_folders_transforms_are_not_passed_over(client, tmp_path):
     assert_close(model.scores(Folder(torch.rand_like)), model.scores((pixels, torch.arange(10) % 2)))
     with pytest.raises(InvalidArgument, match="transform gives other inputs"):
         model.scores(Folder(lambda x: x))
+
+
+def test_token_lists_are_padded_on_the_tokenizers_side():
+    form = Form(Preparation(text=TextPreparation(pad_left=True)))
+    for labels, expected in (([[7], [8, 9]], [[-100, 7], [8, 9]]), ([[7, 8], [9]], [[7, 8], [9, -100]])):
+        (piece,) = requests.pieces({"input_ids": [[4], [5, 6]], "labels": labels}, form)
+        assert {name: x.tolist() for name, x in piece.rows.inputs.items()} == {
+            "input_ids": [[0, 4], [5, 6]],
+            "attention_mask": [[0, 1], [1, 1]],
+        }
+        assert piece.rows.targets.tolist() == expected

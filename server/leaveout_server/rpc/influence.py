@@ -15,7 +15,7 @@ from leaveout.v1.data_pb2 import RowSet
 from leaveout.v1.influence_service_pb2_grpc import InfluenceServiceServicer
 from leaveout_server.analysis.groups import Group
 from leaveout_server.analysis.influence import Influences, Options, influence
-from leaveout_server.analysis.leave_one_out import leave_one_out
+from leaveout_server.analysis.leave_one_out import as_model_outputs, leave_one_out
 from leaveout_server.analysis.question import Question, RunningMean, ask
 from leaveout_server.rpc import requests
 from leaveout_server.rpc.calls import Calls
@@ -94,11 +94,13 @@ class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
         responses: Responses,
         context: ServicerContext,
     ) -> Iterator[Reply]:
-        method = requests.method(request.method)
+        method, engine = requests.method(request.method), served.engine
         numbers = requests.some_rows(request.rows, served.contents) if request.HasField("rows") else None
         provenance, total, defined = responses.provenance("loss"), 0.0, 0
         for found in self._calls.batches(
-            "leave_one_out", lambda: leave_one_out(served.engine, numbers, method), context
+            "leave_one_out",
+            lambda: (as_model_outputs(engine, each) for each in leave_one_out(engine, numbers, method)),
+            context,
         ):
             total += float(np.nansum(found.loo_losses, dtype=np.float64))
             defined += len(found.rows) - len(found.undefined)
