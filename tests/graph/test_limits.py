@@ -305,7 +305,7 @@ def test_only_a_new_length_is_guarded_and_without_the_meta_device(client, monkey
     ids = torch.arange(1, 9)[None]
     query = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, None if targets is None else targets[:1]
     model.scores(query)
-    assert len(meters) == 1
+    assert len(meters) == 1 and kernels
     assert [x for x in set(kernels) if getattr(sizes.formula(x), "func", None) is sizes._on_meta] == []
     model.scores(({**query[0], "input_ids": ids.flip(1)}, query[1]))
     assert len(meters) == 1

@@ -162,7 +162,7 @@ def test_a_killed_server_loses_nothing_that_it_acknowledged(tmp_path, redis, und
                 redis.client.delete(*redis.client.keys("leaveout-lease:*"))
             wait_until(lambda: survivor.model("m").info != earlier.info)
         undisturbed(survivor.model("m") if stored else register(survivor))
-        assert not stored or not list(store.glob("incoming/*"))
+        assert not list(store.glob("incoming/*"))
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="mounts a small file system, which needs root")

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 import leaveout
+from leaveout.registration import prepare
+from leaveout_server.storage.store import FORMAT
 from oracle import assert_close
 from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, classification, constant_rows, mlp
 from servers import metric, serving
@@ -108,9 +110,10 @@ def test_a_store_of_format_1_with_preparations_opens(tmp_path):
         assert np.isnan(client.model("numbers").rows([0, 1])["size"]).tolist() == [False, True]
 
 
-def test_a_store_of_format_1_with_trained_models_opens_whole(tmp_path):
-    """As above. answers.json has what that release answered."""
-    store = shutil.copytree(Path(__file__).parent / "stores" / "format-1-trained", tmp_path / "store")
+@pytest.mark.parametrize("sample", ["format-1-trained", "format-2"])
+def test_a_store_with_trained_models_opens_whole(tmp_path, sample):
+    """As above. answers.json has what the release that wrote it answered."""
+    store = shutil.copytree(Path(__file__).parent / "stores" / sample, tmp_path / "store")
     answers, blobs = json.loads((store / "answers.json").read_text()), sorted(store.glob("blobs/*"))
     with leaveout.local(store=store) as client:
         before = {info.name: info for info in client.models()}
@@ -126,3 +129,17 @@ def test_a_store_of_format_1_with_trained_models_opens_whole(tmp_path):
                 assert getattr(info, kept) == getattr(before[name], kept)
         assert client.model("balanced").rows(ids=[14]).rows.tolist() == [2]
     assert sorted(store.glob("blobs/*")) == blobs
+
+
+def test_what_a_newer_release_wrote_is_refused_and_kept(tmp_path):
+    with serving(tmp_path) as (_, client):
+        registration = prepare(Constant(), WORKED_ROWS, loss="mse").with_blobs()
+        registration.spec.loss.MergeFromString(b"\xf8\x07\x01")  # field 127 is 1
+        with pytest.raises(leaveout.FailedPrecondition, match="upgrade the server"):
+            client._upload("m", registration)
+        client.register("m", Constant(), WORKED_ROWS, loss="mse")
+    next(tmp_path.glob("models/m/*/record.json")).write_text(json.dumps({"format": FORMAT + 1, "registered": 1}))
+    (unknown := tmp_path / "blobs" / ("0" * 64)).touch()
+    with serving(tmp_path) as (_, client), pytest.raises(leaveout.FailedPrecondition, match="newer leaveout"):
+        client.model("m").scores(WORKED_QUERY)
+    assert unknown.exists()

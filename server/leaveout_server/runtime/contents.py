@@ -1,5 +1,6 @@
 """Reads a version's blobs, and checks everything about it that can be checked without running it."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from leaveout import tensors
 from leaveout.columns import Column
-from leaveout.errors import InvalidArgument, ResourceExhausted, listing
+from leaveout.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, listing
 from leaveout.preparation.base import Preparer
 from leaveout.preparation.images import ImagePreparer
 from leaveout.preparation.table import TablePreparer
@@ -36,6 +37,12 @@ def _named_columns(block: Block) -> list[tuple[int | str, Column]]:
 
 
 def check_settings(spec: pb.ModelSpec, shapes: Mapping[str, Sequence[int]]) -> None:
+    known = copy.deepcopy(spec)
+    known.DiscardUnknownFields()
+    if known.ByteSize() < spec.ByteSize():
+        raise FailedPrecondition(
+            "the model has settings from a newer leaveout, which would be ignored; upgrade the server"
+        )
     if not spec.parameters or len(set(spec.parameters)) < len(spec.parameters):
         raise InvalidArgument("name at least one parameter to score, and each only once")
     if unknown := [name for name in spec.parameters if not math.prod(shapes.get(name, [0]))]:
@@ -134,7 +141,9 @@ class Contents:
     def check(self) -> None:
         spec, start = self.spec, 0
         graphs = [(spec.graph, len(spec.inputs)), *((graph, 2) for graph in spec.measures.values())]
-        for graph, inputs in graphs + [(spec.loss.graph, 2)] * spec.loss.HasField("graph"):
+        graphs += [(spec.loss.graph, 2)] * spec.loss.HasField("graph") + [(spec.link, 1)] * spec.HasField("link")
+        graphs += [(spec.loss.sums.terms, 3), (spec.loss.sums.value, 1)] * spec.loss.HasField("sums")
+        for graph, inputs in graphs:
             Program(graph, inputs, self.shapes, torch.float32, torch.device("cpu"))
         forms = {tuple((name, x.dtype, x.shape[1:]) for name, x in _named_columns(block)) for block in self.blocks}
         if len(forms) > 1:

@@ -30,7 +30,7 @@ from leaveout.errors import Aborted, DataLoss, Error, FailedPrecondition, Invali
 from leaveout.v1.model_service_pb2 import STATE_READY, ModelInfo, ModelSpec
 from leaveout_server.storage.blob import Blob, damaged, is_intact, unreadable
 
-FORMAT = 1
+FORMAT = 2  # its specs have fields that the first release would ignore, and so answer wrongly
 _NAME = re.compile(r"[A-Za-z0-9_-]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9_-])?")
 _VERSION = re.compile(r"[0-9a-f]{16}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -289,7 +289,7 @@ class Store:
     def _info(self, key: Key) -> ModelInfo | None:
         if (data := self._read(key, "info.pb")) is None:
             return None
-        # The first release wrote no checksum.
+        # Format 1 has no checksum.
         body = data[len(_CHECKSUM_TAG) + 8 :] if data.startswith(_CHECKSUM_TAG) else data
         with suppress(DecodeError):
             info = ModelInfo.FromString(body)
