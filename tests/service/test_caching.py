@@ -1,12 +1,19 @@
 """Redis spares work, and losing any of it costs only time."""
 
+import logging
+import threading
+import time
+
 import pytest
 
 import leaveout
 from leaveout_server.graph.network import Network
+from leaveout_server.rpc import server as rpc_server
+from leaveout_server.runtime.device import Device
+from leaveout_server.storage.redis_cache import RedisCache
 from oracle import assert_close
 from samples import classification, mlp
-from servers import Process, metric, serving
+from servers import Process, metric, serving, wait_until
 
 TRAIN, QUERIES = classification(2100, classes=3), classification(4, classes=3, seed=1)
 
@@ -43,10 +50,60 @@ def test_a_half_evicted_or_corrupt_cache_gives_the_same_scores(tmp_path, cache, 
     assert cache.dbsize() == count
 
 
-def test_it_serves_with_redis_down(tmp_path):
-    with serving(tmp_path, redis=f"unix://{tmp_path}/none.sock") as (server, client):
-        assert register(client).scores(QUERIES).shape == (4, 2100)
-        assert metric(server, "leaveout_redis_faults_total", kind="unreachable") > 0
+@pytest.mark.parametrize("redis", ["missing", "broken", "down", "small"])
+def test_the_disk_takes_what_redis_cannot(tmp_path, cache, monkeypatch, caplog, redis):
+    """Half of the index is beyond the device, so each answer reads it from the cache."""
+    with serving(tmp_path / "store") as (_, client):
+        roomy = register(client, "ekfac")
+        expected, size = roomy.scores(QUERIES), roomy.info.index_bytes
+        assert not any("disk" in note for note in roomy.info.notes)
+    monkeypatch.setattr(Device, "index_bytes", size // 2)
+    monkeypatch.setattr(Device, "overflow_bytes", 0)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if redis == "broken":
+        (tmp_path / "redis-server").symlink_to("/usr/bin/false")
+    cache.config_set("maxmemory", cache.info()["used_memory_startup"] + size // 2)
+    url = {"down": f"unix://{tmp_path}/none.sock", "small": cache.url}.get(redis)
+    caplog.set_level(logging.INFO, "leaveout_server")
+    with serving(tmp_path / "store", redis=url, cache_dir=tmp_path / "cache") as (server, client):
+        client.model("m").scores(QUERIES)
+        model = client.model("m")
+        wait_until(lambda: metric(server, "leaveout_disk_cache_bytes") > size // 4, 10)
+        misses = metric(server, "leaveout_cache_lookups_total", result="miss")
+        assert_close(model.scores(QUERIES), expected, 1e-4)
+        assert metric(server, "leaveout_cache_lookups_total", result="miss") == misses
+        assert metric(server, "leaveout_cache_lookups_total", tier="disk", result="hit") > 0
+        assert (metric(server, "leaveout_redis_faults_total", kind="unreachable") > 0) == (redis == "down")
+        assert ("as Redis had no room" if url else "there is no Redis") in model.info.notes[-1]
+        assert "disk" in caplog.text
+        client.delete("m", all_versions=True)
+        assert [path.name for path in tmp_path.glob("cache/*/*")] == cache.keys() == []
+    assert not list(tmp_path.glob("cache/*"))
+
+
+@pytest.mark.parametrize("pending_bytes", [2**30, 1], ids=["room", "no room"])
+def test_an_answer_does_not_wait_for_the_cache_to_be_written(tmp_path, cache, monkeypatch, pending_bytes):
+    with serving(tmp_path, redis=cache.url) as (_, client):
+        expected = register(client).scores(QUERIES)
+    count, put, opened = cache.dbsize(), RedisCache.put, threading.Event()
+    cache.flushall()
+    monkeypatch.setattr(RedisCache, "put", lambda *arguments: opened.wait(60) and put(*arguments))
+    monkeypatch.setattr(rpc_server, "host_bytes", lambda: 16 * pending_bytes)
+    with serving(tmp_path, redis=cache.url) as (_, client):
+        assert_close(client.model("m").scores(QUERIES), expected, 1e-5)
+        assert cache.keys("leaveout:*") == [] and cache.keys("leaveout-lease:*")
+        opened.set()
+    assert cache.dbsize() == (count if pending_bytes > 1 else 2)
+
+
+def test_a_build_that_outruns_the_cache_loses_nothing(tmp_path, cache, monkeypatch):
+    put = RedisCache.put
+    monkeypatch.setattr(RedisCache, "put", lambda *arguments: time.sleep(0.03) or put(*arguments))
+    monkeypatch.setattr(rpc_server, "host_bytes", lambda: 16)
+    for builds in (1, 0):
+        with serving(tmp_path, redis=cache.url) as (server, client):
+            (register(client) if builds else client.model("m")).scores(QUERIES)
+            assert metric(server, "leaveout_builds_total") == builds
 
 
 @pytest.mark.parametrize("curvature", ["exact", "ekfac"])

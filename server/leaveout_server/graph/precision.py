@@ -14,7 +14,7 @@ _C: Any = torch._C
 _EXACT = ("ieee", "none")
 _CPU, _CUDA = ([(backend, kind) for kind in ("matmul", "conv", "rnn")] for backend in ("mkldnn", "cuda"))
 # torch's older switches, which it refuses to read while they disagree with the newer: getter, setter, and exact value.
-_OLDER = (
+_OLDER: Any = (
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
     (_C._get_cudnn_allow_tf32, _C._set_cudnn_allow_tf32, False),
 )

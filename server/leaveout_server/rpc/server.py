@@ -2,6 +2,8 @@
 
 import ipaddress
 import logging
+import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -213,6 +215,9 @@ def join_world(config: Config, stop: threading.Event) -> World | None:
         return None
     if not config.redis:
         raise InvalidArgument("several ranks need one Redis that they all share; set --redis")
+    if place_on_node()[1] == world_size():  # ranks do not check who is calling, and these need no network
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     return World(choose_device(config.device, config.memory).torch, stop)
 
 

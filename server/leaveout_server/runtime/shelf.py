@@ -35,7 +35,7 @@ class CacheShelf:
         self._helpers, self._metrics = helpers, metrics
         self.in_use: set[str] = set()
         self.computed = self._building = False
-        self._give_back: Callable[[], None] | None = None
+        self._give_back: Callable[[], object] | None = None
 
     @contextmanager
     def building(self) -> Iterator[None]:

@@ -69,6 +69,7 @@ class Cache:
         self._pending_bytes, self._most_pending_bytes = 0, most_pending_bytes
         self._changes: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._retry_at = 0.0
+        self.is_up()  # learns Redis's capacity
         self._writer = threading.Thread(target=self._make_changes, name="leaveout-cache", daemon=True)
         self._writer.start()
 
