@@ -16,14 +16,18 @@ RUN apt-get update \
     && python3 -m venv /opt/leaveout
 ENV PATH=/opt/leaveout/bin:$PATH
 
-# cuda or cpu. PyPI's torch brings the CUDA libraries, and the host brings the driver.
+# cuda or cpu. torch brings the CUDA libraries, and the host brings the driver.
 ARG DEVICE=cuda
+# Another CUDA build than PyPI's, such as cu126 for a driver older than 580.
+ARG CUDA=""
 ARG TORCH=2.13.0
 ARG CPU_INDEX=https://download.pytorch.org/whl/cpu
-RUN case "$DEVICE" in \
-        cuda) pip install --no-cache-dir "torch==$TORCH" ;; \
-        cpu) pip install --no-cache-dir --extra-index-url "$CPU_INDEX" "torch==$TORCH+cpu" ;; \
-        *) echo "DEVICE must be cuda or cpu" >&2; exit 1 ;; \
+ARG CUDA_INDEX=https://download.pytorch.org/whl/$CUDA
+RUN case "$DEVICE:$CUDA" in \
+        cuda:) pip install --no-cache-dir "torch==$TORCH" ;; \
+        cuda:cu[0-9]*) pip install --no-cache-dir --extra-index-url "$CUDA_INDEX" "torch==$TORCH+$CUDA" ;; \
+        cpu:) pip install --no-cache-dir --extra-index-url "$CPU_INDEX" "torch==$TORCH+cpu" ;; \
+        *) echo "DEVICE must be cuda or cpu; CUDA is like cu126, and only for cuda" >&2; exit 1 ;; \
     esac
 
 WORKDIR /src
@@ -35,12 +39,18 @@ COPY server server
 RUN pip install --no-cache-dir ".[server]"
 
 FROM python
-RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp leaveout \
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends redis-server \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --user-group --no-create-home --home-dir /tmp leaveout \
     && install -d -m 700 -o leaveout -g leaveout /var/lib/leaveout
 COPY --from=build /opt/leaveout /opt/leaveout
 COPY deploy/probe.py /usr/local/bin/leaveout-probe
 # torch looks up the user's name and writes under HOME, whichever uid runs it. Its Triton kernels need a C compiler.
-ENV PATH=/opt/leaveout/bin:$PATH \
+# GKE mounts the driver at /usr/local/nvidia, and leaves it to the image to look there.
+ENV PATH=/opt/leaveout/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     HOME=/tmp \
     USER=leaveout \
     TORCH_DISABLE_NATIVE_JIT=1 \
@@ -49,7 +59,8 @@ ENV PATH=/opt/leaveout/bin:$PATH \
     LEAVEOUT_METRICS=0.0.0.0:9464 \
     LEAVEOUT_STORE=/var/lib/leaveout/store
 USER 10001:10001
-VOLUME /var/lib/leaveout
+# The second is for what Redis cannot take.
+VOLUME /var/lib/leaveout /var/tmp
 EXPOSE 50051 9464
 ENTRYPOINT ["leaveout"]
 CMD ["serve"]

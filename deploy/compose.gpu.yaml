@@ -5,6 +5,7 @@ services:
     build:
       args:
         DEVICE: cuda
+        CUDA: ${TORCH_CUDA:-}
     environment:
       LEAVEOUT_DEVICE: cuda
     deploy:

@@ -27,6 +27,8 @@ services:
       - 127.0.0.1:9464:9464
     volumes:
       - store:/var/lib/leaveout
+      # For what Redis cannot take. /tmp is memory.
+      - cache:/var/tmp
     tmpfs: [/tmp]
     networks: [default, cache]
     healthcheck:
@@ -59,3 +61,4 @@ networks:
 
 volumes:
   store:
+  cache:

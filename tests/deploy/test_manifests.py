@@ -63,7 +63,13 @@ def test_the_server_reads_the_values_as_given(charts, monkeypatch):
 def test_every_path_is_on_a_volume(charts):
     paths = re.findall(r"/(?:etc|var)/[^\"]+", json.dumps(environment(charts["everything"])))
     mounts = tuple(f"{mount['mountPath']}/" for mount in container(charts["everything"])["volumeMounts"])
-    assert len(paths) == 5 and all(path.startswith(mounts) for path in paths)
+    assert len(paths) == 6 and all(path.startswith(mounts) for path in paths)
+
+
+def test_the_caches_disk_is_requested(charts):
+    assert environment(charts["default"])["LEAVEOUT_CACHE_SIZE"] == "8"
+    assert container(charts["default"])["resources"]["requests"]["ephemeral-storage"] == "9Gi"
+    assert container(rendered({"server": {"cacheSize": "0.5"}}))["resources"]["requests"]["ephemeral-storage"] == "2Gi"
 
 
 def test_a_gpu_is_requested_for_each_rank(charts):
@@ -121,7 +127,8 @@ def test_compose_needs_a_token_and_publishes_only_on_loopback():
     for device, overlay in (("cpu", ()), ("cuda", ("-f", ROOT / "deploy/compose.gpu.yaml"))):
         config = run(*command, *overlay, "config", "--format", "json", env=secrets | {"LEAVEOUT_TOKEN": "token"})
         server, redis = map(json.loads(config)["services"].get, ("server", "redis"))
-        assert server["build"]["args"] == {"DEVICE": device}
+        assert server["build"]["args"] == {"DEVICE": device} | ({"CUDA": ""} if overlay else {})
+        assert {volume["target"] for volume in server["volumes"]} == {"/var/lib/leaveout", "/var/tmp"}
         assert server["environment"].keys() <= OPTIONS
         assert {port["host_ip"] for port in server["ports"]} == {"127.0.0.1"}
         assert "ports" not in redis and server["environment"]["LEAVEOUT_REDIS_PASSWORD"] in redis["command"]
@@ -130,6 +137,31 @@ def test_compose_needs_a_token_and_publishes_only_on_loopback():
 def test_the_dockerfile_lints_and_sets_only_real_options():
     assert set() < set(re.findall(r"LEAVEOUT_\w+", (ROOT / "Dockerfile").read_text())) <= OPTIONS
     assert run("hadolint", ROOT / "Dockerfile") == ""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "installed"),
+    [
+        ({}, "torch==9"),
+        ({"CUDA": "cu126"}, "/whl/cu126 torch==9+cu126"),
+        ({"DEVICE": "cpu"}, "/whl/cpu torch==9+cpu"),
+        ({"CUDA": "12.6"}, None),
+        ({"DEVICE": "cpu", "CUDA": "cu126"}, None),
+    ],
+    ids=str,
+)
+def test_build_arguments_choose_the_build_of_torch(arguments, installed):
+    text = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+    defaults = [f": ${{{name}:={value}}}" for name, value in re.findall(r"^ARG (\w+)=(.*)", text, re.MULTILINE)]
+    script = "\n".join(['pip() { echo "$@"; }', *defaults, *re.findall(r"^RUN (case .*)", text, re.MULTILINE)])
+    printed = run("sh", "-c", script, env={"DEVICE": "", "CUDA": "", "TORCH": "9"} | arguments, fails=not installed)
+    assert printed.strip().endswith(installed or "only for cuda")
+
+
+def test_the_image_has_a_redis_and_looks_for_the_driver_where_gke_mounts_it():
+    last_stage = (ROOT / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+    assert re.search(r"apt-get install .* redis-server", last_stage)
+    assert "/usr/local/nvidia/lib64" in re.findall(r"LD_LIBRARY_PATH=(\S+)", last_stage)[0].split(":")
 
 
 def test_image_tags_follow_the_package():

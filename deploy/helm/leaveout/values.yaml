@@ -40,6 +40,8 @@ server:
   keepVersions: null
   logLevel: null
   drainSeconds: 20
+  # GiB of the node's disk for each pod, for what Redis cannot take.
+  cacheSize: 8
 
 # How long a stopping pod goes on serving, while the Service's endpoints drop it.
 preStopSeconds: 5

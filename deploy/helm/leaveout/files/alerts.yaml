@@ -48,7 +48,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Redis does not answer. Answers are still right, but each load is a rebuild.
+          summary: Redis does not answer. Answers are still right, but each replica builds for itself, on its own disk.
 
       - alert: LeaveoutRedisFaults
         expr: rate(leaveout_redis_faults_total{job="leaveout", kind=~"refused|incomplete"}[10m]) > 0

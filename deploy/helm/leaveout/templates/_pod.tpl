@@ -7,6 +7,7 @@
 - {name: LEAVEOUT_HEALTH, value: "0.0.0.0:50052"}
 - {name: LEAVEOUT_METRICS, value: "0.0.0.0:9464"}
 - {name: LEAVEOUT_STORE, value: /var/lib/leaveout/store}
+- {name: LEAVEOUT_CACHE_DIR, value: /var/tmp/cache}
 - {name: LEAVEOUT_DEVICE, value: {{ .Values.device }}}
 - {name: LEAVEOUT_REDIS, value: {{ quote $redis }}}
 {{- with include "leaveout.redisSecret" . }}
@@ -63,6 +64,10 @@ timeoutSeconds: 5
 {{- if $gpu -}}
 {{- $count := ternary $distributed.ranksPerNode 1 $distributed.enabled -}}
 {{- $resources = merge $resources (dict "limits" (dict .Values.gpuResource $count)) -}}
+{{- end -}}
+{{- /* A pod that uses disk which it has not requested is the first to be evicted. */ -}}
+{{- with .Values.server.cacheSize -}}
+{{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" (printf "%dGi" (add1 (ceil . | int))))) -}}
 {{- end -}}
 {{- $secrets := dict "tls" .Values.tls.secret "client-ca" .Values.tls.clientCASecret "redis-ca" .Values.redis.caSecret -}}
 metadata:
@@ -144,6 +149,7 @@ spec:
       volumeMounts:
         - {name: store, mountPath: /var/lib/leaveout}
         - {name: tmp, mountPath: /tmp}
+        - {name: cache, mountPath: /var/tmp}
         {{- if $distributed.enabled }}
         - {name: shm, mountPath: /dev/shm}
         {{- end }}
@@ -156,6 +162,8 @@ spec:
     - name: store
       persistentVolumeClaim: {claimName: {{ .Values.store.existingClaim | default (print $name "-store") | quote }}}
     - name: tmp
+      emptyDir: {}
+    - name: cache
       emptyDir: {}
     {{- if $distributed.enabled }}
     # NCCL needs more than a container's default of 64 MiB.

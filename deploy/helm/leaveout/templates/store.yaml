@@ -6,6 +6,7 @@ metadata:
   labels: {{- include "leaveout.labels" (list . "store") | nindent 4 }}
   annotations:
     helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
 spec:
   accessModes: [{{ .Values.store.accessMode }}]
   {{- with .Values.store.storageClass }}
