@@ -3,18 +3,29 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 TOOLS := .tools/bin
 PEERS := benchmarks/.peers
+LOWEST := .lowest
 PROTOS := $(wildcard protos/leaveout/v1/*.proto)
 # $(call generate,FOLDER) writes the stubs under FOLDER/leaveout/v1.
 generate = PATH="$(CURDIR)/$(TOOLS):$$PATH" $(TOOLS)/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) $(PROTOS)
+# $(call lowest,NAME) makes the environment $(LOWEST)/NAME.
+lowest = $(PYTHON) -m venv --without-pip $(LOWEST)/$(1) && $(LOWEST)/bin/uv pip install --quiet --no-cache \
+	--python $(LOWEST)/$(1) --resolution lowest-direct --only-binary :all: --no-binary leaveout \
+	--editable . --requirements pyproject.toml
 
-.PHONY: demo test lint stubs check-stubs check-wheel bench peers
+.PHONY: demo test test-lowest redis lint stubs check-stubs check-wheel bench peers
 
 demo: .venv/demo.installed
 	$(BIN)/leaveout demo
 
-test: .venv/dev.installed
+test: .venv/dev.installed redis
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-lowest: $(LOWEST)/installed redis
+	OMP_NUM_THREADS=1 $(LOWEST)/server/bin/pytest tests/lowest.py
+
+redis:
+	.ci/tools redis
 
 lint: .venv/dev.installed check-stubs
 	$(BIN)/ruff check .
@@ -36,8 +47,8 @@ check-wheel:
 	bin/pip install --quiet --no-compile "$(CURDIR)" && bin/leaveout --version && \
 	bin/python -c "import leaveout, leaveout_server; leaveout.Client; assert 'color' in leaveout.Report('', '').html"
 
-bench: .venv/dev.installed peers
-	cd benchmarks && ../$(BIN)/python -m features $(OPTIONS)
+bench: .venv/dev.installed peers redis
+	cd benchmarks && PATH="$$PATH:$(CURDIR)/.tools/programs/bin" ../$(BIN)/python -m speed $(OPTIONS)
 
 peers: $(PEERS)/installed
 
@@ -47,6 +58,14 @@ $(PEERS)/installed: benchmarks/peers.txt
 	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet "$(TORCH)" --requirement $<
 	$(PEERS)/bin/pip install --quiet --no-deps bergson==2.5.1 kronfluence==1.0.1 pydvl==0.10.0
+	touch $@
+
+# The lowest versions that pyproject.toml allows: for the server with text, and for the client alone.
+$(LOWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet "uv>=0.8"
+	$(call lowest,server) --extra demo --extra text "pytest>=8"
+	$(call lowest,client)
 	touch $@
 
 .venv/%.installed: pyproject.toml
