@@ -104,6 +104,18 @@ def test_row_space_with_free_intercepts_equals_refits(client, classes):
     assert_close(model.without([1, 2], queries).change, change)
 
 
+def test_least_squares_with_more_columns_than_rows_equals_the_smallest_refit(client):
+    x, y = regression(30, 9000)
+    x, y = np.r_[x, x[:2]] * np.geomspace(0.1, 10, 9000), np.r_[y, y[:2] + 1]
+    estimator = LinearRegression(fit_intercept=False).fit(x, y)
+    model = client.register("wider", estimator, (x, y))
+    assert model.info.regime == "optimum"
+    assert_close(model.without([0]).parameter_change["coef"], refitted(estimator, x, y, [0]).coef_ - estimator.coef_)
+    known, new = model.influence(np.r_[x[:1], x[:1] ** 2], top_k=2)
+    assert (sorted(known.rows), known.undefined) == ([0, 30], None)
+    assert "leave free" in new.undefined
+
+
 def test_row_space_for_a_network(client):
     train, queries, network = classification(12, 4, 3), classification(3, 4, 3, seed=1), mlp(4, 80, 3)
     model = client.register("wide", network, train, loss="cross_entropy", damping=0.01)

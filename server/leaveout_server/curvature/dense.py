@@ -69,10 +69,15 @@ def _lowest_eigenpairs(scaled: Tensor, factor: Tensor, threshold: float) -> tupl
     return torch.linalg.eigh(scaled)
 
 
+def rank_threshold(size: int) -> float:
+    """With a unit diagonal, a smaller eigenvalue is rounding."""
+    return max(1e-13, 10 * size * _EPS)
+
+
 def pseudo_inverse(matrix: Tensor, added: Tensor) -> DenseInverse | None:
     """Inverts `matrix` plus the diagonal `added`. None if that has a negative eigenvalue."""
     scaled, scale, idle = _unit_diagonal(matrix, added)
-    threshold = max(1e-13, 10 * len(matrix) * _EPS)
+    threshold = rank_threshold(len(matrix))
     factor = _factor(scaled, threshold)
     if factor is None:
         return None

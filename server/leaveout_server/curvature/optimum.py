@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from leaveout_server.curvature.conjugate_gradients import conjugate_gradients
 from leaveout_server.curvature.dense import ParameterSpace
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.minimise import Problems, minimise
@@ -23,7 +24,7 @@ _SPREAD_BOUND = 0.02
 # Curvature taken this near the minimum, as a share of the bound, is as good as curvature at it.
 _CLOSE_ENOUGH = 1e-8
 _MOST_HESSIAN_PARAMETERS = 8192
-_MOST_DESCENTS = 12
+_MOST_DESCENTS, _PROBING_STEPS = 12, 10
 NO_LOSS = 1e-6  # a classifier with less has separated its classes
 
 Space = ParameterSpace | RowSpace
@@ -107,7 +108,7 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
             raise
         return None  # an operator without a second derivative
     if needs_hessian:
-        if len(theta) > _MOST_HESSIAN_PARAMETERS:
+        if len(theta) > _MOST_HESSIAN_PARAMETERS or _curves_down(objective, space, solver, gradient):
             return None
         space = ParameterSpace.hessian(objective)
         if (solver := space.rough_solver(l2)) is None:
@@ -133,6 +134,13 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
     if _movement(there, polished).largest > settles_within:
         return None
     return Optimum(there.at(polished), inverse, _movement(objective, polished).largest)
+
+
+def _curves_down(objective: Objective, space: Space, solver: Callable[[Tensor], Tensor], gradient: Tensor) -> bool:
+    """Most networks show negative curvature within a few Hessian products, which spares forming the whole matrix."""
+    added = objective.l2 + 1e-6 * space.diagonal()
+    found = conjugate_gradients(lambda x, _: objective.hessian_product(x) + added * x, solver, gradient, _PROBING_STEPS)
+    return bool(found.steps < _PROBING_STEPS and not found.converged)
 
 
 def _gauss_newton_is_hessian(objective: Objective) -> bool:

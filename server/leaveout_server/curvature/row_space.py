@@ -9,12 +9,44 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from leaveout_server.curvature.dense import DenseInverse, pseudo_inverse
+from leaveout_server.curvature.dense import DenseInverse, pseudo_inverse, rank_threshold
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.graph.rows import Tensors
 
-_MOST_UNPENALISED = 8192
+
+class LowRankInverse(Inverse):
+    """The pseudo-inverse of WᵀW for a wide W, as F Fᵀ. `seen` is a basis of its range, once `scale` is applied."""
+
+    singular = True
+
+    def __init__(self, root: Tensor, scale: Tensor, seen: Tensor, precision: Tensor) -> None:
+        self._state = {"root": root, "scale": scale, "seen": seen, "precision": precision}
+        self._root, self._scale, self._seen, self.precision = root, scale, seen, float(precision)
+
+    @classmethod
+    def of(cls, wide: Tensor) -> "LowRankInverse":
+        """The rank is decided with unit columns, but each answer is the smallest change in the columns' own units."""
+        lengths = torch.linalg.vector_norm(wide, dim=0)
+        scale = torch.where(lengths > 0, 1 / lengths, 1)
+        _, values, vectors = torch.linalg.svd(wide * scale, full_matrices=False)
+        sound = values.square() > rank_threshold(wide.shape[1])
+        seen = vectors[sound].mT
+        basis = torch.linalg.qr(seen * lengths[:, None]).Q
+        root = torch.linalg.solve_triangular(torch.linalg.qr(wide @ basis).R, basis, upper=True, left=False)
+        return cls(
+            root, scale, seen, torch.finfo(wide.dtype).eps / torch.where(sound, values, 1).min().clamp_max(1) ** 2
+        )
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        return vectors @ self._root @ self._root.mT
+
+    def unseen(self, vectors: Tensor) -> Tensor:
+        scaled = vectors * self._scale
+        return (scaled - scaled @ self._seen @ self._seen.mT).norm(dim=1) > 1e-5 * scaled.norm(dim=1) + 1e-12
+
+    def state(self) -> Tensors:
+        return self._state
 
 
 class RowSpaceInverse(Inverse):
@@ -24,7 +56,7 @@ class RowSpaceInverse(Inverse):
         self._free = (added == 0).nonzero()[:, 0]
         self._free_roots = roots[:, self._free]
         self._reciprocal = torch.where(added > 0, 1 / added, 0)
-        self._schur = DenseInverse(**schur) if schur else None
+        self._schur = (LowRankInverse if "root" in schur else DenseInverse)(**schur) if schur else None
         self.singular = self._schur is not None and self._schur.singular
         self.precision = torch.finfo(roots.dtype).eps * float(factor.square().sum(1).max())
         self.precision += self._schur.precision if self._schur else 0
@@ -75,8 +107,6 @@ class RowSpace:
 
     def inverse(self, added: Tensor) -> Inverse | None:
         free = added == 0
-        if free.sum() > _MOST_UNPENALISED:
-            return None
         kernel = torch.diag(torch.ones_like(self._roots[:, 0]))
         reciprocal = torch.where(free, 0, 1 / added)
         for columns, weights in zip(self._roots.split(2048, 1), reciprocal.split(2048), strict=True):
@@ -88,7 +118,8 @@ class RowSpace:
         if not free.any():
             return RowSpaceInverse(self._roots, added, factor)
         whitened = torch.linalg.solve_triangular(factor, self._roots[:, free], upper=False)
-        schur = pseudo_inverse(whitened.mT @ whitened, added[free])
+        wide = whitened.shape[1] > len(whitened)
+        schur = LowRankInverse.of(whitened) if wide else pseudo_inverse(whitened.mT @ whitened, added[free])
         return RowSpaceInverse(self._roots, added, factor, **schur.state()) if schur else None
 
     def rough_solver(self, added: Tensor) -> Callable[[Tensor], Tensor] | None:
