@@ -12,6 +12,12 @@ from leaveout.records import Records
 from leaveout.tables import Tabular, cell, counted
 
 _GOOD_DIRECTION = {"loss": -1, "margin": 1}
+_SUSPECTS = {
+    "doubt": "likely wrong labels; the score is how much the other rows doubt each, from 0 to 1",
+    "surprise": "likely wrong targets; the score is how surprising a row's targets are, in nats",
+    "loss": "likely wrong targets; the score is a row's own loss",
+    "loss_change": "rows that the model learnt most from; the score is the rise in a row's own loss if it is left out",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -149,9 +155,7 @@ class Suspects(_Result):
     data: Records | None
 
     def _title(self) -> str:
-        if self.measure == "doubt":
-            return "likely wrong labels; the score is how much the other rows doubt each, from 0 to 1"
-        return "outliers that move the fit; the score is the rise in a row's own loss if it is left out"
+        return _SUSPECTS[self.measure]
 
     def _columns(self) -> dict[str, Any]:
         labels = {"target": self.targets, "suggested": self.suggested}

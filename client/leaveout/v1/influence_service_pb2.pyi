@@ -821,8 +821,8 @@ class FindSuspectsResponse(google.protobuf.message.Message):
     SUSPECTS_FIELD_NUMBER: builtins.int
     @property
     def provenance(self) -> global___Provenance:
-        """Where it came from. Its measure says what the scores are: "doubt" for a classifier, and
-        "loss_change" for any other model.
+        """Where it came from. Its measure says what the scores are: "doubt" for a classifier, "surprise" for
+        counts and for rows with several labels or targets, "loss_change" for a language model, and otherwise "loss".
         """
 
     @property
@@ -868,9 +868,10 @@ class Suspects(google.protobuf.message.Message):
 
     @property
     def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """For a classifier, from 0 to 1: one less the probability that the other rows give to the row's
-        label. Otherwise, how much the row's own loss would rise if it were left out, which is large for an
-        outlier that moves the fit.
+        """For "doubt", from 0 to 1: one less the probability that the other rows give to the row's label. For
+        "surprise", the log of how much likelier the row is if some of its targets are arbitrary. For "loss_change",
+        the rise in the row's own loss if it is left out. For "loss", that loss itself: left out, where the model is
+        linear or at an optimum.
         """
 
     @property
