@@ -12,6 +12,7 @@ from leaveout import tensors
 from leaveout.columns import Column, Pixels, Sparse
 from leaveout.errors import InvalidArgument
 from leaveout.forms import Form, stream, table_cells
+from leaveout.labels import check_training_numbers
 from leaveout.preparation.base import Place, Preparer
 from leaveout.progress import progress_bar
 from leaveout.rows import CHAT, IDS, IGNORED, IMAGE, MASK, ONLY_INPUT, TYPES, Rows
@@ -129,6 +130,8 @@ def for_module(
         preparation.text.width = next(iter(rows.inputs.values())).shape[1]
     worded = rows.targets is not None and rows.targets.dtype.kind == "O"
     names = list(form.class_names or (source.classes if worded and listed is None else ()))
+    if names and rows.targets is not None and len(rows.targets.shape) == 1 and not worded and not source.classes:
+        check_training_numbers(rows.targets[:], names)
     labels = np.array(names) if names and worded else None if names else listed
     if labels is not None and rows.targets is not None:
         rows = replace(rows, targets=tensors.class_numbers(rows.targets[:], labels.tolist(), _NOUN))

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -17,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from leaveout.errors import InvalidArgument, first_line
 from leaveout.export.scans import scan, scans_stood_in
+from leaveout.locks import TORCH_SETTINGS
 
-_TURN = threading.RLock()
 _RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 
 
@@ -83,7 +82,7 @@ def plain_torch() -> Iterator[None]:
 
     These settings and torch.export's own are shared by the whole process, so threads take turns.
     """
-    with _TURN, ExitStack() as stack:
+    with TORCH_SETTINGS, ExitStack() as stack:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         for change in (
@@ -92,6 +91,8 @@ def plain_torch() -> Iterator[None]:
             torch.autocast("cpu", enabled=False),
             nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
             patch.object(torch.backends.opt_einsum, "enabled", False),  # its `flags` cannot be undone
+            # torch.export calls it, and it fails on, or resets, a precision that was set for one kind of operator.
+            patch.object(torch.backends.cudnn, "set_flags", lambda *_: ()),
             patch.object(torch.distributions.Distribution, "_validate_args", False),
             patch.object(
                 nn.modules.transformer, "_detect_is_causal_mask", lambda mask, told=None, size=None: bool(told)

@@ -96,14 +96,14 @@ class TextPreparer:
                 labels = [np.array([IGNORED, *own.ids[1:]]) for own in encodings]
         else:
             raise InvalidArgument("completions and chats are for a language model, with loss='causal_lm'")
-        width = self._width(list(map(len, encodings)), place)
+        width, left = self._width(list(map(len, encodings)), place), self._description.pad_left
         inputs: dict[str, Column] = {
-            name: self._padded([getattr(own, field) for own in encodings], self.fillers[name], width)
+            name: padded([getattr(own, field) for own in encodings], self.fillers[name], width, left)
             for name, field in self._fields.items()
         }
         if labels is not None and self._loss == "seq2seq_lm":
             return inputs, padded(labels, IGNORED, self._widths.get(LABELS, 0))
-        return inputs, None if labels is None else self._padded(labels, IGNORED, width)
+        return inputs, None if labels is None else padded(labels, IGNORED, width, left)
 
     def _labels(self, texts: Sequence[str], place: Place) -> list[np.ndarray]:
         """An encoder-decoder's, with the special tokens of the target language."""
@@ -124,11 +124,6 @@ class TextPreparer:
                 f"this model's outputs; pass it on its own, or register with max_length={own}",
             )
         return max(own, longest, *(self._widths.get(name, 0) for name in self._fields))
-
-    def _padded(self, rows: Sequence[Any], filler: int, width: int) -> np.ndarray:
-        if self._description.pad_left:
-            return padded([row[::-1] for row in rows], filler, width)[:, ::-1].copy()
-        return padded(rows, filler, width)
 
     def probe(self, text: str) -> dict[str, list[int]]:
         """The inputs for the first few tokens of a text."""

@@ -83,7 +83,7 @@ def _resolve(engine: Engine, choice: str | int | None, query: Batch) -> tuple[st
         else:
             raise InvalidArgument(f"the model has {outputs} outputs; give targets, or choose one as the measure")
     if isinstance(choice, int):
-        return f"output[{choice}]", Output(choice)
+        return f"output[{choice}]", Output(choice, engine.link)
     if choice == "margin" and not engine.classes:
         raise InvalidArgument("the margin needs a classifier with one class for each row; use the loss or an output")
     margin = {"margin": Margin(engine.classes)} if engine.classes else {}

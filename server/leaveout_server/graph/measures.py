@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from leaveout.errors import InvalidArgument
-from leaveout_server.graph.losses import IGNORED, class_margin, targets_of
+from leaveout_server.graph.losses import IGNORED, Link, class_margin, targets_of
 from leaveout_server.graph.rows import Batch
 
 
@@ -73,6 +73,7 @@ class TagMargin:
 @dataclass(frozen=True)
 class Output:
     position: int
+    link: Link
     needs_targets = False
 
     def check(self, outputs: Tensor, batch: Batch) -> None:
@@ -81,7 +82,7 @@ class Output:
             raise InvalidArgument(f"there is no output {self.position}; the model has outputs 0 to {count - 1}")
 
     def values(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return outputs.reshape(len(batch), -1)[:, self.position]
+        return self.link(outputs).reshape(len(batch), -1)[:, self.position]
 
 
 def predicted_classes(outputs: Tensor) -> Tensor:
