@@ -215,6 +215,7 @@ HARMFUL = {
     "endless steps": (lambda g: lstm(g, ones(HUGE, 1, 1)), "steps of a sequence"),
     "endless layers": (lambda g: lstm(g, ones(1, 1, 1), 2**40), "numbers of layers"),
     "no layers": (lambda g: lstm(g, ones(1, 1, 1), 0), "numbers of layers"),
+    "an error that only mentions CUDA": (lambda g: g("linalg_svdvals", ones(2, 2), driver="gesvd"), "driver="),
     "too many axes": (lambda g: g("ones", [1] * 40), "too many axes"),
 }
 

@@ -26,8 +26,9 @@ _OWN_OPERATORS: dict[str, Callable[..., Any]] = {**COMPOSITES, **INDEXING, **SEQ
 _SERVER_ERRORS = (torch.AcceleratorError, OSError, SystemError, ImportError, NameError)
 # PyTorch raises RuntimeError both for bad arguments and for a failure of the libraries under it.
 _MACHINE_FAULT = re.compile(
-    r"\b(CUDA|CUBLAS|CUDNN|CUSOLVER|CUSPARSE|CUFFT|NCCL|NVML|NVRTC|HIP|MKL|oneDNN)(\b|_STATUS)|bad_alloc"
-    r"|could not (create|execute) an? |Resource temporarily unavailable",
+    r"\b(CUDA|cuBLAS|cuDNN|cuSOLVER|cuSPARSE|cuFFT|NCCL|NVML|NVRTC|MKL|oneMKL)(_STATUS| driver|( \w+)? (error|fail))"
+    r"|\bcuda:\d|unable to find (an engine|a valid cuDNN)|could not (create|execute) an? "
+    r"|bad_alloc|Resource temporarily unavailable",
     re.IGNORECASE,
 )
 
