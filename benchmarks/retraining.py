@@ -39,11 +39,10 @@ def centred(values: np.ndarray) -> np.ndarray:
     return values - values.mean(0)
 
 
-@torch.no_grad()
 def measure(recipe: Recipe, seed: int, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The queries' margins and all rows' losses, after training on the rows in `keep`."""
     model, (x, y), (query_x, query_y) = recipe.fit(seed, keep), recipe.train, recipe.queries
-    return margins(model(query_x), query_y).numpy(), losses(recipe.loss, model(x), y).numpy()
+    return margins(model(query_x), query_y).detach().numpy(), losses(recipe.loss, model(x), y).detach().numpy()
 
 
 def retrain(recipe: Recipe, share: float, subsets: int, repeats: int) -> Truth:

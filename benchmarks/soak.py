@@ -40,9 +40,10 @@ def main() -> None:
             return clients[0].register(name, case.module, part(case.train, slice(rows)), **case.options)
 
         expected = register("mlp", ROWS).scores(case.queries)
+        models = [client.model("mlp") for client in clients]
 
         def call(caller: int) -> Counter:
-            model, random, outcomes = clients[caller % 2].model("mlp"), np.random.default_rng(caller), Counter()
+            model, random, outcomes = models[caller % 2], np.random.default_rng(caller), Counter()
             while not done.is_set():
                 rows = random.integers(len(y), size=random.choice([1, 1, 1, 30]))
                 try:
