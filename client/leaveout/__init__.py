@@ -13,6 +13,7 @@ from leaveout.errors import (
     Internal,
     InvalidArgument,
     NotAtOptimumWarning,
+    NoteWarning,
     NotFound,
     Overloaded,
     PermissionDenied,
@@ -60,9 +61,9 @@ _ON_USE = {
 __all__ = [
     "Aborted", "AsyncClient", "AsyncModel", "Cancelled", "Client", "DataLoss", "DeadlineExceeded", "Error",
     "Estimate", "FailedPrecondition", "Flip", "GroupEffect", "Images", "Influence", "InputInfo", "Internal",
-    "InvalidArgument", "LeaveOneOut", "Model", "ModelInfo", "NotAtOptimumWarning", "NotFound", "Output", "Overloaded",
-    "Parameter", "PermissionDenied", "Records", "Report", "ResourceExhausted", "Suspects", "Unauthenticated",
-    "Unavailable", "UndefinedWarning", "Unimplemented", "Validation", "local",
+    "InvalidArgument", "LeaveOneOut", "Model", "ModelInfo", "NotAtOptimumWarning", "NotFound", "NoteWarning", "Output",
+    "Overloaded", "Parameter", "PermissionDenied", "Records", "Report", "ResourceExhausted", "Suspects",
+    "Unauthenticated", "Unavailable", "UndefinedWarning", "Unimplemented", "Validation", "local",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

@@ -196,7 +196,12 @@ def _save(named: Mapping[str, Any]) -> bytes:
     from safetensors.torch import save
 
     # Copies, because safetensors refuses tensors that share memory.
-    return save({name: torch.as_tensor(x).clone(memory_format=torch.contiguous_format) for name, x in named.items()})
+    return save(
+        {
+            name: torch.as_tensor(x, device="cpu").clone(memory_format=torch.contiguous_format)
+            for name, x in named.items()
+        }
+    )
 
 
 def _weight_blobs(exported: Exported) -> Iterator[Callable[[], bytes]]:

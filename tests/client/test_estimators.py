@@ -114,6 +114,8 @@ def test_what_fit_recomputes_from_the_rows_is_recomputed(client, case):
     found = model.leave_one_out(range(40))
     refits = [loss(refitted(estimator, x, y, [row], weights), x[[row]], y[[row]])[0] for row in range(40)]
     np.testing.assert_allclose(found.loo_loss - found.loss, refits - found.loss, rtol=0.01)
+    if case == "three classes":
+        assert "did not converge" in model.without(y == 2, queries).undefined[0]
     if case == "two classes":
         query = np.argsort(np.abs(estimator.decision_function(x)))[[60]]
         flip = model.smallest_flip(x[query])

@@ -165,12 +165,7 @@ def test_a_function_of_sums_equals_refits(client, name):
 @pytest.mark.parametrize("curvature", ["exact", "ekfac"])
 def test_rmse_on_a_network_gives_the_scores_of_the_squared_error(client, curvature):
     (x, y), network = numbers(), mlp(4, 6, 1).double()
-    with torch.no_grad():  # where the errors have no slope in common, the two losses differ only by a factor
-        last = torch.cat([network[:-1](x), torch.ones_like(y)], 1)
-        solution = torch.linalg.lstsq(last, y).solution[:, 0]
-        network[-1].weight[0], network[-1].bias[0] = solution[:-1], solution[-1]
-        rmse = float(F.mse_loss(network(x), y).sqrt())
-    options = {"parameters": "2.*", "curvature": curvature, "l2": 0}
+    rmse, options = F.mse_loss(network(x), y).sqrt().item(), {"curvature": curvature, "l2": 0}
     plain = client.register("mse", network, (x, y), loss="mse", damping=0.01, **options)
     root = client.register("rmse", network, (x, y), loss=OVER_A_BATCH["rmse"][0], damping=0.005 / rmse, **options)
     assert_close(root.scores(x[:5]), plain.scores(x[:5]), 1e-3)
@@ -223,6 +218,7 @@ def by_hand(p, t):
 
 SPELLINGS = {
     "BCELoss": (2, "binary_cross_entropy", nn.Sigmoid(), nn.BCELoss()),
+    "squeezed": (2, "binary_cross_entropy", nn.Sigmoid(), lambda p, t: F.binary_cross_entropy(p.squeeze(), t[:, 0])),
     "by hand": (2, "binary_cross_entropy", nn.Sigmoid(), by_hand),
     "a lambda": (3, "cross_entropy", nn.Identity(), lambda o, t: F.cross_entropy(o, t)),
     "NLLLoss": (3, "cross_entropy", nn.LogSoftmax(1), nn.NLLLoss()),

@@ -63,6 +63,8 @@ def _token_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
 def _readings(loss: Function, outputs: Tensor, targets: np.ndarray) -> Iterator[Function]:
     """The loss as it is, and then with the targets in the shape and type that a training loop would give them."""
     yield loss
+    if Probe.near(outputs, targets[:1]).result(loss) is None:  # squeeze() takes the rows' axis from a batch of one
+        yield lambda z, y: loss(z, y) if len(z) > 1 else loss(torch.cat([z, z]), torch.cat([y, y]))
     if targets[0].size == outputs.numel():
         yield lambda z, y: loss(z, y.reshape(z.shape).to(z.dtype))
     elif outputs.ndim > 1 and targets[0].size * outputs.shape[1] == outputs.numel():
@@ -79,7 +81,7 @@ def _add_function(
     probed = outputs.detach().to(torch.promote_types(outputs.dtype, torch.float32))
     if Probe.near(probed, some)[:1].result(Applied(function, probed.dtype)) is None:
         probed = outputs.detach()
-    readings = list(_readings(Applied(function, probed.dtype), outputs, some))
+    readings = list(_readings(Applied(function, probed.dtype), probed, some))
     name = _built_in(exported, readings, probed, some)
     if name:
         spec.loss.name = _NAMES[name]

@@ -21,6 +21,7 @@ class Engine:
     classes: int  # 0 unless each row has one class
     link: Link
     class_weights: Sequence[float]  # the row weight of a new row of each class, if classes are weighted
+    tokens: tuple[int, int] | None  # the position of an input, and the value in it that marks padding
     remembered: dict[str, Tensor] = field(default_factory=dict)  # small results that every caller shares
 
     @property

@@ -191,8 +191,7 @@ def softened(objective: Objective, temperature: float) -> Objective:
 
 
 def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
-    # A large model holds its sums, as it holds the number of rows: following them takes a full pass for each query.
-    objective = objective.linearised(coupled=settings.exact or settings.solved)
+    objective = objective.linearised(coupled=settings.solved or (settings.exact and settings.damping is None))
     survey = take_survey(objective, slopes=settings.exact or objective.pass_products <= _MOST_SURVEYED_PRODUCTS)
     guesses = guess_penalties(objective.network, survey) if settings.l2 is None else [Guess(dict(settings.l2), True)]
     space = functools.cache(lambda: gauss_newton_space(objective))
@@ -207,7 +206,8 @@ def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
             )
 
     l2 = next(guess.l2 for guess in guesses if guess.convincing)
-    proximal = _penalised(objective, l2)
+    # Away from a minimum the sums would act on a gradient that training left over, so they are held.
+    proximal = _penalised(objective if settings.solved else replace(objective, sums=None, coupling=None), l2)
     settled = defaults.is_settled(proximal, survey)
     if settings.damping is None and (temperature := defaults.default_temperature(proximal, survey)) != 1:
         proximal = softened(proximal, temperature)

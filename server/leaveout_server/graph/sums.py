@@ -75,7 +75,7 @@ class Reweighted(Sums):
     def value(self, sums: Tensor) -> Tensor:
         losses, weights = sums.chunk(2, 1)
         each = weights @ sums.new_tensor(self._shares) if self._shares else self._whole
-        return each * (losses / torch.where(weights > 0, weights, 1)).sum(1)
+        return each * (losses / weights).sum(1)  # NaN without a whole class, which fit() would drop
 
 
 @dataclass(frozen=True)

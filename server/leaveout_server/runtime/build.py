@@ -9,6 +9,7 @@ import torch
 
 from leaveout import tensors
 from leaveout.errors import InvalidArgument, ResourceExhausted
+from leaveout.rows import MASK
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import REGIME_OPTIMUM, REGIME_PROXIMAL
 from leaveout_server.analysis.engine import Engine
@@ -102,7 +103,7 @@ class Builder:
             build_own = functools.partial(index_of_share, fit, kind, parts[0], device)
             index = crew.index(fit, kind.kind, build_own, shelf) if crew else build_own()
         index = CoupledIndex(index, fit) if fit.objective.coupling else index
-        engine = Engine(objective.network, fit, index, measures, classes, link, spec.class_weights)
+        engine = Engine(objective.network, fit, index, measures, classes, link, spec.class_weights, _tokens(contents))
         return Served(engine, contents, self._describe(key, contents, engine))
 
     def _describe(self, key: Key, contents: Contents, engine: Engine) -> pb.ModelInfo:
@@ -159,6 +160,13 @@ def _caveats(spec: pb.ModelSpec, fit: Fit) -> list[str]:
         "some rows are separable and have no penalty" if fit.inverse.exact else "it is too large for exact curvature"
     )
     return [f"no minimum of the estimator was found, as {cause}; answers are estimates, and not refits"]
+
+
+def _tokens(contents: Contents) -> tuple[int, int] | None:
+    names, preparation = contents.signature.names, contents.spec.preparation
+    if MASK in names:
+        return names.index(MASK), 0
+    return (0, preparation.text.pad_id) if preparation.HasField("text") else None
 
 
 def _class_count(objective: Objective) -> int:
