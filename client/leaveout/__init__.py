@@ -13,7 +13,6 @@ from leaveout.errors import (
     Internal,
     InvalidArgument,
     NotAtOptimumWarning,
-    NoteWarning,
     NotFound,
     Overloaded,
     PermissionDenied,
@@ -25,6 +24,7 @@ from leaveout.errors import (
 )
 from leaveout.images import Images
 from leaveout.measures import Output, Parameter
+from leaveout.notes import NoteWarning
 
 if TYPE_CHECKING:
     from leaveout.aio import AsyncClient, AsyncModel
