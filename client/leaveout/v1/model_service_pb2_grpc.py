@@ -89,7 +89,7 @@ class ModelServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def FindMissingBlobs(self, request, context):
-        """Says which blobs the store lacks, so that only those need uploading.
+        """Says which blobs the store lacks or holds damaged, so that only those need uploading.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -119,7 +119,7 @@ class ModelServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
-        """Describes every version, by name and then oldest first.
+        """Describes every version that can be read, by name and then oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

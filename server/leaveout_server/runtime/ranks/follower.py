@@ -99,7 +99,7 @@ class Follower:
     def _open(self, number: int, name: str, version: str, exact: bool, largest_batch: int, bounds: Any) -> None:
         key, dtype = Key(name, version), torch.float64 if exact else torch.float32
         shelf = CacheShelf(self._cache, key, self._device.torch, self._helpers, self._metrics)
-        contents = Contents(self._store.spec(key), self._store.blob)
+        contents = compute_thread().wait(self._helpers.submit(Contents, self._store.spec(key), self._store.blob))
         objective = assembled(contents, shelf, self._device, dtype).objective
         objective.rows.largest_batch = largest_batch
         self._held[number] = _Held(objective, exact, range(*bounds[self._world.rank]), shelf)
