@@ -9,10 +9,12 @@ import time
 import grpc
 import pytest
 import torch
+from torch import nn
 
 import leaveout
 from leaveout.v1.model_service_pb2 import WatchModelRequest
 from leaveout.v1.model_service_pb2_grpc import ModelServiceStub
+from leaveout_server.curvature import ekfac
 from leaveout_server.graph import rows
 from leaveout_server.graph.network import Network
 from leaveout_server.runtime.compute import compute_thread
@@ -27,14 +29,14 @@ OPTIONS = {"loss": "cross_entropy", "curvature": "ekfac", "damping": 0.01}
 class Gate:
     """Holds every pass over TRAIN once it reaches a stage and a row, as a very long one would, and logs progress."""
 
-    def __init__(self, monkeypatch, stage=None, row=0):
+    def __init__(self, monkeypatch, stage=None, row=0, rows=None):
         self.closed, self.reached, self.log = True, False, []
         pause = compute_thread().pause
 
         def gated(now="", done=0, total=0):
             self.log.append((now, done))
             pause(now, done, total)
-            while self.closed and now == stage and done >= row and total == len(TRAIN[1]):
+            while self.closed and now == stage and done >= row and total == (rows or len(TRAIN[1])):
                 self.reached = True
                 time.sleep(0.002)
                 pause(now, done, total)
@@ -60,24 +62,49 @@ def test_queries_go_on_and_progress_shows_during_a_build(tmp_path, monkeypatch):
         assert list(updates)[-1].info.version == new.wait().info.version == client.model("m").info.version
 
 
+@pytest.mark.parametrize(("count", "batch"), [(512, 128), (len(TRAIN[1]), 1536)])
 @pytest.mark.parametrize("stage", ["factors", "eigenvalues", "index"])
-def test_a_stopped_build_resumes_from_its_finished_chunks(tmp_path, cache, client, monkeypatch, stage):
-    network = mlp(4, 8, 3)
+def test_a_stopped_build_resumes_from_its_finished_work(tmp_path, cache, client, monkeypatch, stage, count, batch):
+    network, train = mlp(4, 8, 3), (TRAIN[0][:count], TRAIN[1][:count])
+    expected = client.register("undisturbed", network, train, **OPTIONS).scores(QUERIES)
+    monkeypatch.setattr(rows, "_SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(rows.Rows, "fitting", lambda *_: batch)
+    gate = Gate(monkeypatch, stage, count // 2, count)
+    with serving(tmp_path, redis=cache.url) as (_, stopped):
+        version = stopped.register("m", network, train, wait=False, **OPTIONS).info.version
+        wait_until(lambda: gate.reached)
+
+    gate.closed, traced, trace, finished = False, {}, Network.trace, gate.log[-1][1]
+
+    def counted(self, rows):
+        now = next(name for name, _ in reversed(gate.log) if name)
+        traced[now] = traced.get(now, 0) + len(rows)
+        return trace(self, rows)
+
+    gate.log.append(("loading", 0))
+    monkeypatch.setattr(Network, "trace", counted)
+    with serving(tmp_path, redis=cache.url) as (_, resumed):
+        model = resumed.model("m", version).wait()
+        passes = [traced.get(name, 0) for name in ("factors", "eigenvalues", "index")]
+        assert_close(model.scores(QUERIES), expected, 1e-4)
+    left = count - finished
+    assert passes == {"factors": [left, count, count], "eigenvalues": [0, left, count], "index": [0, 0, left]}[stage]
+    assert not cache.keys("*-sums*")
+
+
+def test_a_build_stopped_among_its_eigenvectors_keeps_the_finished_ones(tmp_path, cache, client, monkeypatch):
+    network, found, find = mlp(4, 8, 3), [], ekfac._eigenvectors
     expected = client.register("undisturbed", network, TRAIN, **OPTIONS).scores(QUERIES)
     monkeypatch.setattr(rows, "_SAVE_EVERY_SECONDS", 0)
-    gate = Gate(monkeypatch, stage, 2 * rows.BLOCK_ROWS)
+    monkeypatch.setattr(ekfac, "_eigenvectors", lambda factor: (found.append(factor.shape[1]), find(factor))[1])
+    gate = Gate(monkeypatch, "eigenvectors", 2, 4)
     with serving(tmp_path, redis=cache.url) as (_, stopped):
         version = stopped.register("m", network, TRAIN, wait=False, **OPTIONS).info.version
         wait_until(lambda: gate.reached)
-
-    gate.closed, traced, trace = False, [], Network.trace
-    monkeypatch.setattr(Network, "trace", lambda self, batch: (traced.append(len(batch)), trace(self, batch))[1])
+    gate.closed = False
     with serving(tmp_path, redis=cache.url) as (_, resumed):
         assert_close(resumed.model("m", version).wait().scores(QUERIES), expected, 1e-4)
-    blocks_left = {"factors": 1 + 3 + 3, "eigenvalues": 1 + 3, "index": 1}[stage]
-    checks_and_queries = len(QUERIES[1])
-    assert sum(size for size in traced if size > checks_and_queries) == blocks_left * rows.BLOCK_ROWS
-    assert not cache.keys("*-sums*")
+    assert found == [8, 5, 3, 9]
 
 
 def test_deleting_a_version_stops_its_build(tmp_path, cache, monkeypatch):
@@ -100,12 +127,24 @@ def test_a_bad_row_found_by_a_background_build_reaches_the_caller(client):
             model.wait()
 
 
-def test_batches_are_halved_when_memory_runs_out(client, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (torch.OutOfMemoryError, "out of memory"),
+        (torch.AcceleratorError, "CUDA error: out of memory"),
+        (RuntimeError, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        (RuntimeError, "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        (RuntimeError, "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`"),
+    ],
+    ids=["allocator", "driver", "cuBLAS", "cuDNN", "cuSOLVER"],
+)
+def test_batches_are_halved_when_memory_runs_out(client, monkeypatch, kind, message):
     network, trace, most = mlp(4, 8, 3), Network.trace, 300
+    nn.init.constant_(network[0].bias, len(message) / 100)  # or the build would come from the cache
 
     def limited(self, batch):
         if len(batch) > most:
-            raise torch.OutOfMemoryError("out of memory")
+            raise kind(message)
         return trace(self, batch)
 
     expected = client.register("roomy", network, TRAIN, **OPTIONS).scores(QUERIES)
@@ -115,6 +154,11 @@ def test_batches_are_halved_when_memory_runs_out(client, monkeypatch):
     most = 0
     with pytest.raises(leaveout.ResourceExhausted):
         model.scores(QUERIES)
+
+
+def test_a_devices_other_faults_are_not_taken_for_lack_of_memory():
+    assert not rows.is_out_of_memory(torch.AcceleratorError("CUDA error: an illegal memory access was encountered"))
+    assert not rows.is_out_of_memory(leaveout.InvalidArgument("there is no class 'DISK_ALLOC_FAILED'"))
 
 
 def test_work_stops_at_the_deadline(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from leaveout_server.curvature.sharing import summed
 from leaveout_server.curvature.survey import refuse_bad_gradient
 from leaveout_server.graph.layout import Layer, Layout
 from leaveout_server.graph.network import as_gradients
-from leaveout_server.graph.rows import Batch, Shelf, Tensors, digest, shelved
+from leaveout_server.graph.rows import Batch, Interval, Shelf, Tensors, digest
 from leaveout_server.graph.terms import Basis, Gradients, total
 
 # A side wider than this keeps its own axes as its basis, so memory grows with the layer and not its square.
@@ -34,12 +34,17 @@ def formed_elements(objective: Objective) -> int:
     return sum(layer.size for layer, single in layers if not (single or layer.looked_up))
 
 
+def gradient_products(objective: Objective) -> int:
+    """Roughly, the multiplications in a pass that takes one gradient of each row."""
+    return objective.pass_products + len(objective.rows) * formed_elements(objective) * _PRODUCTS_FOR_AN_ELEMENT
+
+
 def samples_per_row(objective: Objective) -> int | None:
     """None where the exact Fisher, with one backward pass for each output, is affordable."""
     rows, rank = len(objective.rows), objective.rank
     samples = min(8, -(-(_ENOUGH_SAMPLES if rank <= MOST_EXACT_OUTPUTS else _ENOUGH_WIDE_SAMPLES) // rows))
     size = objective.network.footprint(objective.rows.first)
-    each = objective.pass_products + rows * formed_elements(objective) * _PRODUCTS_FOR_AN_ELEMENT
+    each = gradient_products(objective)
     cheap = (all(size.single) and size.forward <= 2 * size.products) or rank * each <= _EXACT_PRODUCTS
     if rank == 1 or (cheap and rank <= MOST_EXACT_OUTPUTS):
         return None
@@ -142,14 +147,15 @@ def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]
         if rotated
     ]
 
-    def find_bases() -> Tensors:
-        factors, state = _estimate(objective, _moments, _FACTOR_ROWS) if names else [], {}
-        for done, name in enumerate(names):
-            objective.rows.pacer.pause("eigenvectors", done, len(names))
+    state = shelf.get("bases") or {}
+    if len(state) < len(names):
+        factors, interval = _estimate(objective, _moments, _FACTOR_ROWS)[len(state) :], Interval()
+        for name in names[len(state) :]:
+            objective.rows.pacer.pause("eigenvectors", len(state), len(names))
             state[name] = _eigenvectors(factors.pop(0))
-        return state
-
-    state = shelved(shelf, "bases", find_bases)
+            if not factors or interval.is_over():
+                shelf.put("bases", state)
+                interval = Interval()
     return state, layout.join(_estimate(objective, _squares, _EIGENVALUE_ROWS, state))
 
 

@@ -16,7 +16,7 @@ from leaveout.errors import InvalidArgument, ResourceExhausted
 
 BLOCK_ROWS = 2048
 _SAVE_EVERY_SECONDS = 30.0
-# torch raises OutOfMemoryError only from its GPU allocator. The host's, the driver and CUDA's libraries say these.
+# Only torch's GPU allocator raises OutOfMemoryError. The host's allocator, the driver and CUDA's libraries say these.
 _OUT_OF_MEMORY = (
     "can't allocate memory",
     "std::bad_alloc",
@@ -25,6 +25,9 @@ _OUT_OF_MEMORY = (
     "cudaErrorMemoryAllocation",
     "_ALLOC_FAILED",
     "_ALLOCATION_FAILED",
+    "when calling `cusolverDnCreate",
+    "Unable to find a valid cuDNN algorithm",
+    "unable to find an engine to execute this computation",
 )
 
 Tensors = dict[str, Tensor]
@@ -90,6 +93,16 @@ class Shelf(Protocol):
     def put(self, name: str, tensors: Tensors) -> None: ...
 
     def drop(self, name: str) -> None: ...
+
+
+class Interval:
+    """Says when long work should next shelve its progress."""
+
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+
+    def is_over(self) -> bool:
+        return time.monotonic() - self._start >= _SAVE_EVERY_SECONDS
 
 
 Work = Callable[[Batch], Sequence[Tensor]]
@@ -198,8 +211,11 @@ class Rows:
         stage, done, total = progress
         size, start, count = min(self.largest_batch, self.fitting(row_bytes)), 0, numbers.shape[0]
         span = int(numbers.max()) + 1 - done if stage else 0
+        short_of_memory = False
         while start < count:
-            stop = min(start + size, count)
+            if short_of_memory:
+                torch.cuda.empty_cache()  # CUDA's libraries cannot use the free blocks that torch holds on to
+            stop, short_of_memory = min(start + size, count), False
             self.pacer.pause(stage, done + span * start // count, total)
             try:
                 result = work(self.source.take(numbers[start:stop], cut))
@@ -208,7 +224,7 @@ class Rows:
                     raise
                 if stop - start == 1:
                     raise ResourceExhausted("the device's free memory cannot hold even one row's work") from None
-                size = (stop - start) // 2
+                size, short_of_memory = (stop - start) // 2, True
                 continue
             yield result
             del result
@@ -236,24 +252,27 @@ class Rows:
         numbers, shelf = self.owned(numbers), self.shelf if saved_as else None
         saved_as += f":{self.share.start}-{self.share.stop}" if self.share is not None else ""
         totals: list[Tensor] = []
-        done, last_save = 0, time.monotonic()
+        done, interval = 0, Interval()
         if shelf and (state := shelf.get(saved_as)):
             done = int(state.pop("done"))
             totals = [state[str(place)] for place in range(len(state))]
-        for start, block in self._blocks(numbers[done:]):
+        for number, (start, block) in enumerate(self._blocks(numbers)):
             order = self._by_length(block)
-            ordered = block if order is None else block[order]
-            for parts in self._batches(work, row_bytes, ordered, True, (stage, start, len(self))):
+            left = (block if order is None else block[order])[max(0, done - number * BLOCK_ROWS) :]
+            if not len(left):
+                continue
+            results = self._batches(lambda x: (len(x), work(x)), row_bytes, left, True, (stage, start, len(self)))
+            for count, parts in results:
                 if totals:
                     torch._foreach_add_(totals, list(parts))
                 else:
                     totals = [part.clone(memory_format=torch.contiguous_format) for part in parts]
                 del parts
-            done += len(block)
-            if shelf and done < len(numbers) and time.monotonic() - last_save >= _SAVE_EVERY_SECONDS:
-                state = {str(place): total for place, total in enumerate(totals)}
-                shelf.put(saved_as, {**state, "done": torch.tensor(done, device="cpu")})
-                last_save = time.monotonic()
+                done += count
+                if shelf and done < len(numbers) and interval.is_over():
+                    state = {str(place): total for place, total in enumerate(totals)}
+                    shelf.put(saved_as, {**state, "done": torch.tensor(done, device="cpu")})
+                    interval = Interval()
         if shelf:
             shelf.drop(saved_as)
         return totals

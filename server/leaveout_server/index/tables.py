@@ -50,7 +50,7 @@ class Tables:
         size = space.chunk_rows
         chunks = rows.numbers().split(size)
 
-        together, ahead = max(1, rows.fitting(row_bytes) // size), dict[int, Tensors]()
+        together, ahead = max(1, min(rows.largest_batch, rows.fitting(row_bytes)) // size), dict[int, Tensors]()
 
         def load(number: int) -> list[Tensor]:
             ready = ahead.pop(number, None)
