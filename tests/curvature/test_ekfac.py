@@ -6,15 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from leaveout_server.curvature import ekfac
+from leaveout_server.curvature import calibration, damping, ekfac
 from leaveout_server.curvature.conjugate_gradients import conjugate_gradients
 from oracle import Oracle, assert_close, margin, squared_error
 from samples import classification, mlp, regression, trained
+from texts import language_model, sentences, tokenizer
 
 TRAIN, QUERIES = classification(60, classes=3), classification(5, classes=3, seed=1)
 
 
-def plain_ekfac_scores(network, damping):
+def plain_ekfac_scores(network, added):
     """EK-FAC for an MLP, from the textbook: Kronecker bases, then the true curvature's diagonal in them."""
     oracle = Oracle(network, TRAIN, F.cross_entropy)
     matrix, inverse = oracle.gauss_newton(), torch.zeros(len(oracle.theta), len(oracle.theta), dtype=torch.float64)
@@ -26,16 +27,69 @@ def plain_ekfac_scores(network, damping):
             basis = torch.kron(*(torch.linalg.eigh(factor).eigenvectors.contiguous() for factor in factors))
             own = torch.cat([places[f"{number}.weight"], biases[:, None]], 1).flatten()
             eigenvalues = (basis.T @ matrix[own][:, own] @ basis).diagonal()
-            inverse[own[:, None], own] = basis / (eigenvalues + damping) @ basis.T
+            inverse[own[:, None], own] = basis / (eigenvalues + added) @ basis.T
         hidden = layer(hidden).detach()
     return oracle.gradients(F.cross_entropy, QUERIES) @ inverse @ oracle.gradients(F.cross_entropy, TRAIN).T / 60
 
 
-def test_with_explicit_damping_it_is_textbook_ekfac(client):
+def test_before_its_corrections_it_is_textbook_ekfac(client, monkeypatch):
+    monkeypatch.setattr(damping, "calibrate", lambda objective, inverse, added: inverse)
     network = trained(mlp(4, 6, 5, 3), *TRAIN)
     model = client.register("plain", network, TRAIN, loss="cross_entropy", curvature="ekfac", damping=0.01, l2=0.02)
     assert (model.info.curvature, model.info.regime, model.info.temperature) == ("ekfac", "proximal", 1)
     assert_close(model.scores(QUERIES), plain_ekfac_scores(network, 0.03), 1e-3)
+
+
+def distance(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("task", ["language", "regression"])
+def test_giving_the_default_damping_gives_the_default_scores(client, task):
+    network, train, options = {
+        "language": (language_model(), sentences(60, longest=12), {"loss": "causal_lm", "tokenizer": tokenizer()}),
+        "regression": (mlp(4, 30, 30, 1), regression(100), {"loss": "mse"}),
+    }[task]
+    default = client.register("default", network, train, curvature="ekfac", **options)
+    given = client.register("given", network, train, curvature="ekfac", damping=default.info.damping, **options)
+    assert any("scaled by 0." in note for note in given.info.notes)
+    assert distance(given.scores(train), default.scores(train)) < 0.01
+
+
+def wide_mlp():
+    x, y = classification(2000, 40, 4)
+    return trained(mlp(40, 128, 96, 4, activation=nn.ReLU), x, y), x, y
+
+
+def sampled_cnn():
+    """Its 40 classes make the Fisher matrix a random estimate."""
+    network = nn.Sequential(nn.Conv1d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(24, 40))
+    x, y = classification(300, 8, 40)
+    return trained(network, x[:, None], y), x[:, None], y
+
+
+def copied_rows():
+    x, y = classification(30, 8, 40)
+    return mlp(8, 10, 40), np.tile(x, (10, 1)), np.tile(y, 10)
+
+
+@pytest.mark.parametrize("make", [wide_mlp, sampled_cnn, copied_rows])
+def test_the_order_of_the_rows_changes_no_score(client, monkeypatch, make):
+    network, x, y = make()
+    if make is not wide_mlp:  # as for a model so large that a sample stands for its rows
+        monkeypatch.setattr(ekfac, "_rows_used", lambda *_: 100)
+    order, options = np.random.default_rng(0).permutation(len(y)), {"loss": "cross_entropy", "curvature": "ekfac"}
+    plain, shuffled = (client.register("order", network, rows, **options) for rows in ((x, y), (x[order], y[order])))
+    assert distance(shuffled.scores((x[:20], y[:20])), plain.scores((x[:20], y[:20]))[:, order]) < 0.01
+
+
+def test_other_random_draws_change_an_mlps_scores_little(client, monkeypatch):
+    network, x, y = wide_mlp()
+    first = client.register("first", network, (x, y), loss="cross_entropy").scores((x[:20], y[:20]))
+    signs = calibration.seeded_signs
+    monkeypatch.setattr(calibration, "seeded_signs", lambda seeds, *rest: signs(seeds + 1, *rest))
+    second = client.register("second", network, (x, y), loss="cross_entropy").scores((x[:20], y[:20]))
+    assert 1e-4 < distance(second, first) < 0.05
 
 
 @pytest.mark.parametrize(("widths", "curvature"), [((4, 20, 3), "exact"), ((4, 300, 300, 3), "ekfac")])

@@ -7,7 +7,13 @@ overstates every step. So those directions are deflated, and what is left is sca
 import torch
 from torch import Tensor
 
-from leaveout_server.curvature.ekfac import MOST_EXACT_OUTPUTS, KroneckerInverse, formed_elements, samples_per_row
+from leaveout_server.curvature.ekfac import (
+    MOST_EXACT_OUTPUTS,
+    KroneckerInverse,
+    formed_elements,
+    gradient_products,
+    samples_per_row,
+)
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
 from leaveout_server.graph.rows import Batch, seeded_signs
@@ -16,6 +22,9 @@ from leaveout_server.graph.terms import Gradients
 _DEFLATED = 8
 _MOST_DEFLATED_PARAMETERS = 2**22
 _MOST_DEFLATION_PRODUCTS = 1e10  # in one pass over the rows
+# A small model gets more block products, after which the directions hardly depend on the random start.
+_BLOCKS, _SMALL_MODEL_BLOCKS = 2, 4
+_SMALL_MODEL_PARAMETERS, _SMALL_MODEL_PRODUCTS = 2**20, 1e10
 _PROBES = 32
 _PROBE_ELEMENTS = 2**26
 
@@ -83,17 +92,25 @@ def _curvature_times(objective: Objective, directions: Tensor) -> list[Tensor]:
 
 
 def _deflated(objective: Objective, inverse: KroneckerInverse, added: Tensor, start: Tensor) -> KroneckerInverse:
-    """A Nyström approximation of the whitened curvature gives its top eigenpairs from two block products."""
+    """A Nyström approximation on a block Krylov space gives the whitened curvature's top eigenpairs.
+
+    They are brought down to the next eigenvalue, so it matters little which of two close ones is the last.
+    """
+    size, products = len(objective.theta), objective.rank * gradient_products(objective)
+    small = size <= _SMALL_MODEL_PARAMETERS and products <= _SMALL_MODEL_PRODUCTS
     image = inverse.whiten(start)
-    for _ in range(2):
-        basis = torch.linalg.qr(image.mT).Q.mT
-        directions = inverse.unwhiten(basis)
+    basis = images = image[:0]
+    for _ in range(min(_SMALL_MODEL_BLOCKS if small else _BLOCKS, -(-size // len(start)))):
+        block = torch.linalg.qr(torch.cat([basis, image]).mT).Q.mT[len(basis) :]
+        directions = inverse.unwhiten(block)
         image = inverse.whiten(torch.cat(_curvature_times(objective, directions)).mT + added * directions)
-    values, vectors = torch.linalg.eigh((image @ basis.mT).double())
+        basis, images = torch.cat([basis, block]), torch.cat([images, image])
+    values, vectors = torch.linalg.eigh((images @ basis.mT).double())
     sound = values > 1e-6 * values.max()
-    root = (vectors[:, sound] / values[sound].sqrt()).mT.to(image) @ image
+    root = (vectors[:, sound] / values[sound].sqrt()).mT.to(images) @ images
     curvatures, mixtures = torch.linalg.eigh((root @ root.mT).double())
-    stiff = curvatures > 1.001
-    # With unit eigenvectors u, the whitened inverse becomes I − Σ (1 − 1/curvature) u uᵀ.
-    lengths = ((1 - 1 / curvatures[stiff]) / curvatures[stiff]).sqrt()
+    level = max([1.0, *curvatures[:-_DEFLATED].tolist()])
+    stiff = curvatures > 1.001 * level
+    # With unit eigenvectors u, the whitened inverse becomes I − Σ (1 − level/curvature) u uᵀ.
+    lengths = ((1 - level / curvatures[stiff]) / curvatures[stiff]).sqrt()
     return inverse.deflated((mixtures[:, stiff] * lengths).mT.to(root) @ root)

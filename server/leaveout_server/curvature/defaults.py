@@ -9,14 +9,20 @@ import torch
 from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.curvature.survey import Survey, take_survey
-from leaveout_server.graph.rows import seeded_normal
+from leaveout_server.curvature.sharing import summed
+from leaveout_server.curvature.survey import Survey
+from leaveout_server.graph.rows import Batch, seeded_normal
 
 # The share of the curvature's trace that the damping may hide. Kronecker factors already flatten it.
 EXACT_SHARE = 0.15
 KRONECKER_SHARE = 0.05
 TRACE = 1e-9  # of damping, where none is needed
 _LEADING_EIGENVALUES = 256
+_LANCZOS_STEPS = 128
+_LONGEST_STEP = 0.25  # as a share of the weights' length
+
+# Takes a vector to the curvature's eigenvalues, and its squared length along the eigenvector of each.
+Decompose = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def _is_held(objective: Objective) -> bool:
@@ -31,38 +37,102 @@ def is_settled(objective: Objective, survey: Survey) -> bool:
     return _is_held(objective) and bool(slope.norm() <= 1e-4 * survey.noise.norm())
 
 
-def needs_no_help(objective: Objective, survey: Survey) -> bool:
-    """The plain formula serves at a standstill, and for a linear model, whose curvature holds far from its weights."""
-    return is_settled(objective, survey) or (objective.network.is_linear and _is_held(objective))
+def _is_convex_fit(objective: Objective) -> bool:
+    """A linear model with weights that the rows decide. It memorises nothing, and may be near its minimum."""
+    return objective.network.is_linear and _is_held(objective)
 
 
 def default_temperature(objective: Objective, survey: Survey) -> float:
     """A network that has memorised its rows has almost no gradient left on them, though they shaped it."""
-    if not objective.loss.has_logits or needs_no_help(objective, survey):
+    if not objective.loss.has_logits or is_settled(objective, survey) or _is_convex_fit(objective):
         return 1.0
     return 1 + min(1, len(objective.theta) / len(objective.rows)) * survey.confidence
 
 
-def default_damping(objective: Objective, survey: Survey, eigenvalues: Tensor, share: float) -> float:
-    """Solves Σ Λμ/(Λ+μ) = share · ΣΛ for the total μ, of which the penalty may supply some or all."""
-    size, rows = len(objective.theta), len(objective.rows)
-    trace, l2 = float(eigenvalues.sum()), float(objective.l2.mean())
-    if trace <= 0:
-        # A loss without curvature, such as L1. A squared loss of this size and slope would have this trace.
-        noise = take_survey(objective, slopes=True).noise if survey.noise is None else survey.noise
-        assert noise is not None
-        trace = rows * float(noise.square().sum()) / (2 * abs(survey.mean_loss) or 1)
-        return max(trace / min(size, rows) - l2, 0.0) if trace else 1.0
-    if needs_no_help(objective, survey):
-        return TRACE * trace / size
+def default_damping(
+    objective: Objective, survey: Survey, eigenvalues: Callable[[], Tensor], decompose: Decompose, share: float
+) -> float | None:
+    """What to add to the penalty. None where the weights are at or near a minimum, and need only a trace."""
+    size, rows, l2 = len(objective.theta), len(objective.rows), float(objective.l2.mean())
+    if is_settled(objective, survey):
+        return None
+    stopping = _stopping_penalty(objective, survey, decompose) if _is_convex_fit(objective) else None
+    if stopping == 0:
+        return None
     # With many more rows than parameters, the data decide every direction that matters.
-    hidden, shares = share * min(1, 10 * size / rows), eigenvalues / trace
-    low, high = hidden / size, 1.0
+    total = _hiding(eigenvalues(), share * min(1, 10 * size / rows))
+    if stopping is not None:
+        return float((total * stopping) ** 0.5)
+    # A parameter outside the penalty, such as a bias, must not be left with no damping at all.
+    return max(total - l2, 1e-3 * total * bool((objective.l2 == 0).any()))
+
+
+def damping_without_curvature(objective: Objective, survey: Survey) -> float:
+    """For a loss such as L1: the mean eigenvalue that a squared loss of the same size and slope would have."""
+    size, rows = len(objective.theta), len(objective.rows)
+    trace = rows * float(_squared_gradients(objective)[0]) / (2 * abs(survey.mean_loss) or 1)
+    return max(trace / min(size, rows) - float(objective.l2.mean()), 0.0) if trace else 1.0
+
+
+@summed
+def _squared_gradients(objective: Objective) -> list[Tensor]:
+    def work(batch: Batch) -> list[Tensor]:
+        ones = torch.ones_like(batch.weights)
+        return [torch.stack([term.squares(ones).sum() for term in objective.row_gradients(batch).terms]).sum()]
+
+    return objective.rows.sum(work, objective.row_bytes())
+
+
+def _least(is_enough: Callable[[float], bool], low: float, high: float) -> float:
     while high > 1.001 * low:
         middle = (low * high) ** 0.5
-        low, high = (middle, high) if middle * (shares / (shares + middle)).sum() < hidden else (low, middle)
-    # A parameter outside the penalty, such as a bias, must not be left with no damping at all.
-    return max(high * trace - l2, 1e-3 * high * trace * bool((objective.l2 == 0).any()))
+        low, high = (low, middle) if is_enough(middle) else (middle, high)
+    return high
+
+
+def _hiding(eigenvalues: Tensor, share: float) -> float:
+    """Solves Σ Λμ/(Λ+μ) = share · ΣΛ for μ."""
+    trace = float(eigenvalues.sum())
+    shares = eigenvalues / trace
+    return trace * _least(lambda x: bool(x * (shares / (shares + x)).sum() >= share), share / len(shares), 1.0)
+
+
+def _stopping_penalty(objective: Objective, survey: Survey, decompose: Decompose) -> float | None:
+    """The least damping under which Newton's step is short beside the weights. None if those are all 0.
+
+    Stopping early leaves the flat directions unfitted, as a penalty would, and a long step shows that.
+    """
+    theta = objective.theta
+    gradient = objective.loss_and_gradient(theta[None])[1][0] if survey.gradient is None else survey.gradient
+    slope, longest = gradient + objective.l2 * theta, _LONGEST_STEP * float(theta.norm())
+    if not longest:
+        return None
+    if not slope.any():
+        return 0.0
+    values, squares = decompose(slope)
+    values = values.double() + objective.l2.mean()
+
+    def is_short(damping: float) -> bool:
+        return bool((squares / (values + damping).square()).sum() <= longest**2)
+
+    most = float(slope.norm()) / longest
+    return 0.0 if is_short(TRACE * most) else _least(is_short, TRACE * most, most)
+
+
+def lanczos(multiply: Callable[[Tensor], Tensor], vector: Tensor) -> tuple[Tensor, Tensor]:
+    """A Decompose from a matrix's products: the Ritz values of the vector's Krylov space stand for its eigenvalues."""
+    basis = (vector / vector.norm())[None]
+    images = multiply(basis)
+    while len(basis) < min(len(vector), _LANCZOS_STEPS):
+        rest = images[-1:]
+        for _ in range(2):
+            rest = rest - rest @ basis.mT @ basis
+        if rest.norm() <= 1e-10 * images[-1].norm():
+            break
+        basis = torch.cat([basis, rest / rest.norm()])
+        images = torch.cat([images, multiply(basis[-1:])])
+    values, vectors = torch.linalg.eigh(images @ basis.mT)
+    return values.clamp_min(0), (vectors[0] * vector.norm()).square()
 
 
 def spectrum(multiply: Callable[[Tensor], Tensor], diagonal: Tensor) -> Tensor:
