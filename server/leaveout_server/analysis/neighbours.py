@@ -11,6 +11,7 @@ from leaveout_server.curvature.objective import Objective
 from leaveout_server.graph.rows import Batch, Pacer, seeded_signs
 from leaveout_server.index.largest import largest
 
+FLOOR = 0.003  # added to an opinion's probabilities, so that it cannot rule a label out alone
 _LAYERS, _ROWS_AT_ONCE = 4, 256
 _FEWEST_VOTERS, _MOST_VOTERS, _MOST_NEIGHBOURS = 10, 16384, 200
 _FEWEST_FEATURES, _MOST_FEATURES, _FEATURE_ELEMENTS = 64, 2048, 2**26
@@ -95,6 +96,25 @@ def _probe(features: Tensor, voters: Tensor, ballots: Tensor) -> Tensor:
     weights, left_out = min(map(fitted, penalties), key=lambda fit: float((fit[1] - ballots).square().sum()))
     guesses = (centred @ (vectors @ weights) + prior).index_copy_(0, voters, left_out)
     return F.normalize(guesses.clamp(0.1 / max(10, len(prior)), 1), 1)
+
+
+def held_out_evidence(objective: Objective, labels: Tensor) -> list[Tensor]:
+    """For binary labels [rows, labels], what the neighbours and the probe each add to the log-odds of a 1."""
+    rows, features = objective.rows, _features(objective)
+    voters = rows.sample(_MOST_VOTERS).to(labels.device)
+    if features is None or len(voters) < _FEWEST_VOTERS:
+        return []
+    ballots = torch.cat([labels, 1 - labels], 1)[voters].to(features)
+    everyone = torch.arange(len(rows), device=labels.device)
+    nearest = _nearest(features, voters, everyone, min(_MOST_NEIGHBOURS, len(voters) // 4), rows.pacer)
+
+    def log_odds(shares: Tensor) -> Tensor:
+        ones, zeros = (shares * labels.shape[1] + FLOOR).log().chunk(2, -1)
+        return ones - zeros
+
+    # Counted once by each opinion, a rare label's rarity would make every row that has it a suspect.
+    prior = log_odds(ballots.mean(0) / labels.shape[1]) / 2
+    return [log_odds(shares) - prior for shares in (_votes(nearest, ballots), _probe(features, voters, ballots))]
 
 
 def held_out_guesses(objective: Objective, labels: Tensor, labelled: Tensor, classes: int) -> list[Tensor]:

@@ -61,9 +61,5 @@ class Index:
         """[queries, candidates]"""
         raise NotImplementedError
 
-    def self_influence(self) -> Tensor:
-        """Each row's score for its own loss, times its w/n, where the index holds it."""
-        raise NotImplementedError
-
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
         return top_of(self.scores(queries, candidates), count, select)

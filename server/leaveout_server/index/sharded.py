@@ -13,23 +13,18 @@ from leaveout_server.index.base import Index, Select, Top, top_of
 def scan_part(
     index: Index | None,
     share: range,
-    queries: Gradients | None,
+    queries: Gradients,
     candidates: Tensor | None,
     count: int | None,
     select: str,
 ) -> list[Any]:
-    """One rank's top rows, or without a `count` all its scores: their positions among the candidates come first.
-
-    Without `queries`, its rows' self-influence.
-    """
+    """One rank's top rows, or without a `count` all its scores: their positions among the candidates come first."""
     places = torch.arange(share.start, share.stop, device="cpu")
     if candidates is not None:
         places = ((candidates >= share.start) & (candidates < share.stop)).nonzero()[:, 0]
         candidates = candidates[places] - share.start
     if index is None or not len(places):
         return []
-    if queries is None:
-        return [index.self_influence()]
     if count is None:
         return [places, index.scores(queries, candidates)]
     top = index.top(queries, candidates, min(count, len(places)), Select(select))
@@ -54,9 +49,6 @@ class ShardedIndex(Index):
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
         places, scores = zip(*filter(None, self._scan(queries, candidates, None, "")), strict=True)
         return torch.cat(scores, 1)[:, torch.cat(places).argsort().to(scores[0].device)]
-
-    def self_influence(self) -> Tensor:
-        return torch.cat([parts[0] for parts in self._scan(None, None, None, "") if parts])
 
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
         places, scores, rescored = zip(*filter(None, self._scan(queries, candidates, count, select.value)), strict=True)

@@ -89,7 +89,6 @@ class SketchIndex(Index):
 
         working = objective.row_bytes(extra=2 * self._bits)
         self.tables = Tables(fit, space, self.kind, work, working, self.row_bytes(objective))
-        # Its square is the row's self-influence, times its w/n.
         self._lengths = self.tables.scan(lambda tables: tables[1], None, len(objective.rows))
         if not space.first_row:  # one rank's rows are sample enough
             self.recall = float(shelved(space.shelf, f"recall:{fit.digest}", self._measure_recall)["recall"])
@@ -126,9 +125,6 @@ class SketchIndex(Index):
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
         directions = self._inverse.solve_rows(queries, self._objective.network.layout)[:, 0]
         return scores_along(self._objective, directions, candidates)
-
-    def self_influence(self) -> Tensor:
-        return self._lengths.square()
 
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
         numbers = self._objective.rows.numbers() if candidates is None else candidates
