@@ -8,6 +8,9 @@ import torch
 
 import leaveout
 from architectures import ARCHITECTURES
+from leaveout_server.graph.rows import Rows
+from leaveout_server.index.choice import INDEXES
+from leaveout_server.runtime import build
 from leaveout_server.runtime.compute import compute_thread
 from oracle import assert_close
 from samples import classification, logistic, mlp
@@ -27,10 +30,11 @@ def last_parameter(module):
     return list(module.named_parameters())[-1][0] if isinstance(module, torch.nn.Module) else "coef"
 
 
-def answers(client, name, curvature):
+def answers(client, name, curvature, index=None):
     torch.manual_seed(0)
     module, train, loss = CASES[name]()
     model = client.register("device", module, train, loss=loss, curvature=curvature)
+    assert (model.info.curvature, model.info.index) == (curvature, index or model.info.index)
     return [
         model.scores(train, rows=[1, 2, 5]),
         model.scores(train, aggregate=True, refine=2),
@@ -59,22 +63,39 @@ def test_no_tensor_is_made_on_the_default_device(name, curvature):
         compute_thread().run(lambda: torch.set_default_device(None))
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", CASES)
-def test_a_gpu_gives_the_cpus_answers(name):
-    with leaveout.local(device="cpu") as on_cpu, leaveout.local(device="cuda") as on_gpu:
-        for found, wanted in zip(answers(on_gpu, name, "exact"), answers(on_cpu, name, "exact"), strict=True):
-            assert_close(found, wanted, 1e-3)
+METHODS = [("exact", "whole"), ("exact", "factored"), ("ekfac", "whole"), ("ekfac", "factored"), ("ekfac", "sketch")]
+# Without a GPU the same comparison still runs, against other batches on the CPU, in which each method meets one model.
+ON_THE_CPU = zip(["optimum", "grouped convolution", "GPT-2", "shortlist", "LSTM"], METHODS, strict=True)
+COMPARISONS = [
+    *(pytest.param("cuda", name, *method, marks=needs_gpu) for name in CASES for method in METHODS),
+    *(("cpu", name, *method) for name, method in ON_THE_CPU),
+]
 
 
-@needs_gpu
-def test_a_bad_token_leaves_the_gpu_usable():
+@pytest.mark.parametrize(("device", "name", "curvature", "index"), COMPARISONS)
+def test_a_device_gives_the_cpus_answers(monkeypatch, device, name, curvature, index):
+    monkeypatch.setattr(build, "choose_index", lambda *_: INDEXES[index])
+    with leaveout.local(device="cpu") as client:
+        expected = answers(client, name, curvature, index)
+    if device == "cpu":
+        monkeypatch.setattr(Rows, "fitting", lambda rows, _: max(2, len(rows) // 3))
+    with leaveout.local(device=device) as client:
+        found = answers(client, name, curvature, index)
+        assert client.model("device").info.device.startswith(device)
+    for own, wanted in zip(found, expected, strict=True):
+        assert_close(own, wanted, 1e-3 if curvature == "exact" else 1e-2)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_bad_token_leaves_the_device_usable(device):
     module, train, loss, _ = ARCHITECTURES["LSTM"]()
-    with leaveout.local(device="cuda") as client:
-        model = client.register("device", module.cuda(), (train[0].cuda(), train[1].cuda()), loss=loss)
+    with leaveout.local(device="cpu") as client:
+        expected = client.register("device", module, train, loss=loss).scores(train)
+    with leaveout.local(device=device) as client:
+        model = client.register("device", module.to(device), (train[0].to(device), train[1].to(device)), loss=loss)
         with pytest.raises(leaveout.InvalidArgument, match="token id"):
             model.scores((train[0] + 100, train[1]))
-        assert model.scores(train).any()
+        assert_close(model.scores(train), expected, 1e-3)
 
 
 def test_a_tuned_server_still_multiplies_in_float32():

@@ -7,7 +7,7 @@ from torch import nn
 
 from architectures import Custom
 from leaveout_server.graph import precision
-from leaveout_server.graph.terms import Lookup, Whole
+from leaveout_server.graph.terms import Lookup, Outer, Term, Whole
 from leaveout_server.index import sketch
 from oracle import assert_close
 from samples import mlp
@@ -99,10 +99,20 @@ def test_an_index_beyond_the_budget_is_scanned_in_chunks(tmp_path, cache, monkey
 def test_a_sketch_made_in_bfloat16_finds_the_same_rows_with_the_same_scores(tmp_path, monkeypatch):
     module, (x, y), queries = reader()
     monkeypatch.setattr(precision, "has_bfloat16", lambda _: True)
+    folded, fold = set(), Term.fold_into
+
+    def watched(term, *arguments):
+        folded.add((type(term), next(term.pieces())[1].dtype))
+        return fold(term, *arguments)
+
+    monkeypatch.setattr(Term, "fold_into", watched)
     with serving(tmp_path, memory=2**26) as (_, client):
         model = client.register("rough", module, (x[:400], y[:400]), loss="cross_entropy")
         scores, tops = model.scores(queries), list(model.influence(queries))
     assert (model.info.index, model.info.curvature) == ("sketch", "ekfac")  # exact would be cheap, but does not fit
+    # Training rows are sketched in bf16; a query, whose direction also gives the returned scores, is not.
+    assert {dtype for _, dtype in folded} == {torch.bfloat16, torch.float32}
+    assert (Outer, torch.float32) not in folded
     best = np.argsort(-np.abs(scores), axis=1)[:, :10]
     assert np.mean([np.isin(wanted, top.rows) for wanted, top in zip(best, tops, strict=True)]) >= 0.95
     assert_close([top.scores for top in tops], [own[top.rows] for own, top in zip(scores, tops, strict=True)], 1e-4)
