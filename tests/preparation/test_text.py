@@ -113,6 +113,12 @@ def test_a_bad_row_is_named(client, rows, message):
         client.register("bad", classifier(), rows, tokenizer=tokenizer(), **CLASSIFYING)
 
 
+def test_numbers_that_may_be_the_classes_names_are_refused(client):
+    rows, options = (TEXTS[:4], [1, 2, 2, 1]), {"tokenizer": tokenizer(), "classes": ["1", "2", "3"], **CLASSIFYING}
+    with pytest.raises(InvalidArgument, match="names or the positions"):
+        client.register("stars", classifier(), rows, **options)
+
+
 def by_hand(rows):
     """Each row is a list of (words, whether their loss counts)."""
     ids = [[VOCABULARY[word] for words, _ in row for word in words.split()] for row in rows]
@@ -210,4 +216,5 @@ def test_rows_in_the_other_forms_that_people_have(client, reviews):
     renumbered = client.register("swapped", reviews[0], swapped, tokenizer=tokenizer(), **CLASSIFYING)
     assert renumbered.rows(range(3)).targets.tolist() == numbers(QUERIES).tolist()
     assert_close(renumbered.scores((QUERIES, labels)), renumbered.scores(swapped))
-    assert len(model.suspects(5).rows) == 5
+    suspects = model.suspects(5)
+    assert list(suspects.targets) == moods([TEXTS[row] for row in suspects.rows])

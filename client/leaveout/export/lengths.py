@@ -52,7 +52,7 @@ def most_positions(model: OneRow, row: Sequence[torch.Tensor], varied: Sequence[
     length, stated = example.shape[1], stated_positions(getattr(model.model, "config", None))
     for lookup, (now, before) in enumerate(zip(spare(length), spare(length - 1), strict=False)):
         # Positions that are clamped or put in buckets never leave their table.
-        if now < before and spare(length + now + 1, lookup + 1)[lookup:] == [-1]:
+        if now < before and spare(length + now + 1, lookup + 1)[lookup:] in ([], [-1]):
             return length + now
     return stated if length <= stated and not example.is_floating_point() else None
 

@@ -16,7 +16,8 @@ _PADS = 3
 def idle_sides(module: nn.Module, row: Mapping[str, list[int]], fillers: Mapping[str, int]) -> tuple[set[str], bool]:
     """The sides on which padding leaves the row's outputs as they are, and whether each token has its own."""
     with plain_torch(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        model = OneRow(private_copy(module, ()), None if ONLY_INPUT in row else list(row))
+        trained = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+        model = OneRow(private_copy(module, trained), None if ONLY_INPUT in row else list(row))
 
         def outputs(before: int, after: int) -> Tensor:
             inputs = (

@@ -34,7 +34,8 @@ def describe_tokenizer(
         )
     bare = backend is tokenizer
     # A wrapper's padding and truncation are only what its last call left behind.
-    padding, truncation = (settings if bare and settings else {} for settings in (backend.padding, backend.truncation))
+    padding: dict[str, Any] = (bare and backend.padding) or {}
+    truncation: dict[str, Any] = (bare and backend.truncation) or {}
     if padding.get("pad_to_multiple_of") or truncation.get("strategy", "longest_first") != "longest_first":
         raise InvalidArgument("pad_to_multiple_of, and cutting one text of a pair, are not supported; pass token ids")
     own = type(backend).from_str(backend.to_str())
@@ -59,7 +60,7 @@ def describe_tokenizer(
     description = TextPreparation(
         pad_id=next((pad for pad in pads if isinstance(pad, int) and pad >= 0), 0),
         pad_left=getattr(tokenizer, "padding_side", padding.get("direction")) == "left",
-        width=padding.get("length"),
+        width=padding.get("length") or 0,
         max_length=max_length or limit % _NO_LIMIT,
         truncate=max_length is not None,
         keep_end=getattr(tokenizer, "truncation_side", truncation.get("direction")) == "left",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leaveout.errors import InvalidArgument, listing
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.graph.measures import Margin, Measure, Output, predicted_classes
+from leaveout_server.graph.measures import Margin, Measure, Output, TagMargin, predicted_classes
 from leaveout_server.graph.network import Network, as_gradients, backward
 from leaveout_server.graph.rows import Batch, Rows
 from leaveout_server.graph.terms import Gradients
@@ -71,12 +71,25 @@ def ask(engine: Engine, choice: MeasureChoice, queries: Rows | None) -> Question
     return _AboutOutputs(engine, *_resolve(engine, choice, queries.first), queries)
 
 
+def _margin(engine: Engine) -> Measure | None:
+    """Of a row's one class, or of the tags of a model that classifies each token or pixel."""
+    if engine.classes:
+        return Margin(engine.classes)
+    loss, row = engine.fit.objective.loss.plain, engine.fit.objective.rows.first
+    if loss.name not in ("cross_entropy", "custom") or row.targets is None or row.targets.is_floating_point():
+        return None
+    shape, tags = engine.given.footprint(row).output_shape, row.targets.shape[1:]
+    if tags and loss.name == "custom" and shape[:-1] == tags and shape[-1] > 1:
+        return TagMargin(-1, engine.tokens)
+    return TagMargin(1, engine.tokens) if tags and shape[1:] == tags and shape[0] > 1 else None
+
+
 def _resolve(engine: Engine, choice: str | int | None, query: Batch) -> tuple[str, Measure]:
-    loss = engine.fit.objective.loss.plain
+    loss, margin = engine.fit.objective.loss.plain, _margin(engine)
     if choice is None:
         if query.targets is not None or not loss.needs_targets:
             choice = "loss"
-        elif engine.classes:
+        elif margin:
             choice = "margin"
         elif (outputs := engine.given.footprint(query).output_shape.numel()) == 1:
             choice = 0
@@ -84,10 +97,11 @@ def _resolve(engine: Engine, choice: str | int | None, query: Batch) -> tuple[st
             raise InvalidArgument(f"the model has {outputs} outputs; give targets, or choose one as the measure")
     if isinstance(choice, int):
         return f"output[{choice}]", Output(choice, engine.link)
-    if choice == "margin" and not engine.classes:
-        raise InvalidArgument("the margin needs a classifier with one class for each row; use the loss or an output")
-    margin = {"margin": Margin(engine.classes)} if engine.classes else {}
-    measures: dict[str, Measure] = {"loss": loss, **margin, **engine.measures}
+    if choice == "margin" and not margin:
+        raise InvalidArgument(
+            "the margin needs a classifier with one class for each row or token; use the loss or an output"
+        )
+    measures: dict[str, Measure] = {"loss": loss, **({"margin": margin} if margin else {}), **engine.measures}
     if choice not in measures:
         raise InvalidArgument(
             f"there is no measure {choice!r}; the model has {listing(measures)}, its outputs and its parameters"
@@ -102,8 +116,11 @@ class _AboutOutputs(Question):
 
     def _checked(self, batch: Batch, outputs: Tensor) -> Batch:
         """Checks a batch against its outputs at the given weights, and predicts any targets that it lacks."""
-        if batch.targets is None and self._measure.needs_targets and self._engine.classes:
-            return batch.with_targets(predicted_classes(outputs))
+        if batch.targets is None and self._measure.needs_targets:
+            if self._engine.classes:
+                return batch.with_targets(predicted_classes(outputs))
+            if isinstance(margin := _margin(self._engine), TagMargin):
+                batch = batch.with_targets(margin.predicted(outputs, batch))
         self._measure.check(outputs, batch)
         return batch
 

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from leaveout.errors import InvalidArgument
 from leaveout_server.graph.execution import Execution, Window
-from leaveout_server.graph.limits import MOST_KERNEL_CALLS, check_at_most
 from leaveout_server.graph.vectorised import VECTORISED
 
 Sizes = Sequence[int]
@@ -211,7 +210,6 @@ def _select_scatter(run: Execution, x: Tensor, source: Tensor, dim: int, index: 
 
 def _scan(run: Execution, decay: Tensor, inputs: Tensor) -> Tensor:
     """Along the first axis, every state[t] = decay[t] state[t - 1] + inputs[t], from a state of 0."""
-    check_at_most(len(inputs), MOST_KERNEL_CALLS, "steps in one scan")
     states = [torch.zeros_like(inputs[0])]
     for factor, added in zip(decay.expand_as(inputs), inputs, strict=True):
         states.append(torch.addcmul(added, factor, states[-1]))
