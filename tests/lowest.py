@@ -67,7 +67,7 @@ def test_an_estimator_with_class_weights_matches_its_refit(client, remote):
     whole, rest = fit(slice(None)), fit(slice(20, None))
     model = client.register("weighted", whole, (x, y), weights=weights)
     change = rest.decision_function(x[:3]) - whole.decision_function(x[:3])
-    np.testing.assert_allclose(model.without(range(20), x[:3], measure=0).change, change, rtol=1e-3)
+    np.testing.assert_allclose(model.without(range(20), x[:3], measure=leaveout.Output(0)).change, change, rtol=1e-3)
     assert metric(remote, "leaveout_redis_up") == 1 and metric(remote, "leaveout_redis_faults_total") == 0
 
 
