@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.linear_model import PoissonRegressor, Ridge
+from sklearn.preprocessing import scale
 
 from architectures import Custom
 from leaveout_server.analysis import held_out
@@ -13,7 +14,7 @@ from leaveout_server.index.choice import INDEXES
 from leaveout_server.index.sketch import SketchIndex
 from leaveout_server.runtime import build
 from oracle import assert_close
-from samples import logistic, mlp, refitted, regression, trained
+from samples import log_loss, logistic, mlp, refitted, regression, trained
 from texts import language_model, sentences, tokenizer
 
 X, TRUTH = (part[:600] for part in load_digits(return_X_y=True))
@@ -44,6 +45,20 @@ def test_an_estimator_suggests_labels_as_the_user_has_them(either_client):
     assert (found.suggested == truth[found.rows]).mean() > 0.9
     assert np.array_equal(found.data["input"], X[found.ids - 1000])
     assert len(model.suspects(10**6).rows) == 600
+
+
+def test_weaker_opinions_do_not_outvote_a_linear_model(client):
+    pixels, digits = load_digits(return_X_y=True)
+    by_suspects = by_loss = 0
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        chosen = random.permutation(len(digits))[:400]
+        x, y = scale(pixels[:, ::2])[chosen], digits[chosen]
+        y[:20] = (y[:20] + random.integers(1, 10, 20)) % 10
+        estimator = logistic().fit(x, y)
+        by_suspects += (client.register("outvoted", estimator, (x, y)).suspects(20).rows < 20).sum()
+        by_loss += (np.argsort(-log_loss(estimator, x, y))[:20] < 20).sum()
+    assert by_suspects >= max(by_loss - 2, 45)  # of 60; the two rankings differ by a row or so at the cut
 
 
 def test_a_regressions_suspects_are_the_rows_that_the_others_predict_worst(client):

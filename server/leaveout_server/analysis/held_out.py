@@ -23,6 +23,11 @@ def is_affordable(engine: Engine) -> bool:
     return engine.fit.inverse.exact or elements <= _MOST_GRADIENT_ELEMENTS
 
 
+def is_accurate(engine: Engine) -> bool:
+    """Whether the estimates are close to real refits. A network's are noisy, and keep some of what it memorised."""
+    return engine.fit.inverse.exact and (engine.fit.at_optimum or engine.given.is_linear)
+
+
 def _effects(engine: Engine) -> Iterator[RowEffects]:
     """Refits would change no row's rank by much."""
     rows = engine.fit.objective.rows

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.analysis.held_out import hold_out, is_affordable
+from leaveout_server.analysis.held_out import hold_out, is_accurate, is_affordable
 from leaveout_server.analysis.neighbours import FLOOR, held_out_evidence
 from leaveout_server.graph import losses
 from leaveout_server.graph.rows import Batch
@@ -56,7 +56,7 @@ def _surprise(deviances: Tensor) -> Tensor:
 
 
 def misfits(engine: Engine) -> dict[str, Tensor]:
-    fit, objective = engine.fit, engine.fit.objective
+    objective = engine.fit.objective
     loss, few, by_target = objective.loss.plain, _is_few(engine), is_by_target(engine)
 
     def work(batch: Batch) -> list[Tensor]:
@@ -73,8 +73,7 @@ def misfits(engine: Engine) -> dict[str, Tensor]:
     parts = objective.rows.map(work, objective.pass_bytes(), stage="predicting")
     scores, *rest = map(torch.cat, zip(*parts, strict=True))
     scores = torch.where(scores.isnan(), -torch.inf, scores)  # as for a masked mean, on a row that is all gaps
-    # A network's estimates for rows left out add more noise to this ranking than they take bias out of it.
-    trusted = fit.inverse.exact and (fit.at_optimum or objective.network.is_linear)
+    trusted = is_accurate(engine)  # or else the plain outputs rank better
     if not few:
         if trusted and not by_target:
             hold_out(engine, scores, None)

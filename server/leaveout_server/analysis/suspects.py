@@ -9,12 +9,15 @@ from torch import Tensor
 
 from leaveout.errors import FailedPrecondition
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.analysis.held_out import hold_out, is_affordable, loss_changes
+from leaveout_server.analysis.held_out import hold_out, is_accurate, is_affordable, loss_changes
 from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.misfits import is_by_target, misfits
 from leaveout_server.analysis.neighbours import FLOOR, held_out_guesses
 from leaveout_server.graph.losses import CausalLanguageModel, targets_of
 from leaveout_server.graph.rows import Batch
+
+_MODEL_WEIGHTS = (1, 2, 4, 8, 100)
+_WRONG_LABELS = 0.01  # a floor under the likelihood, so that the wrong labels do not choose the weight
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,10 @@ def _doubts(engine: Engine) -> dict[str, Tensor]:
         raise FailedPrecondition("no training row has a label, so none can be wrong")
     labelled, given = labels >= 0, labels.clamp(0, classes - 1)[:, None]
     guesses = torch.stack([own.exp().float(), *held_out_guesses(objective, given[:, 0], labelled, classes)])
-    # Their geometric mean.
-    chances = (guesses.double() + FLOOR * min(1, 10 / classes)).log().mean(0).softmax(1)
+    logs = (guesses.double() + FLOOR * min(1, 10 / classes)).log()
+    # Their geometric mean. A model whose opinion is really held out gets the weight that predicts the labels best.
+    weights = _MODEL_WEIGHTS if is_accurate(engine) else (1,)
+    means = (((weight * logs[0] + logs[1:].sum(0)) / (weight + len(logs) - 1)).softmax(1) for weight in weights)
+    chances = max(means, key=lambda mean: float((mean.gather(1, given)[labelled] + _WRONG_LABELS).log().sum()))
     doubts = torch.where(labelled, 1 - chances.gather(1, given)[:, 0], -torch.inf)
     return {"scores": doubts, "targets": given[:, 0], "suggested": chances.scatter(1, given, -1).argmax(1)}
