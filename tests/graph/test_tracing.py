@@ -75,9 +75,11 @@ def test_torchs_settings_change_no_score_and_are_kept(client, name):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_trained_adapter_on_a_half_precision_llama(client, dtype):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    base = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=11, initializer_range=0.3, **sizes)).to(dtype)
+    config = hf.LlamaConfig(vocab_size=11, initializer_range=0.3, num_key_value_heads=1, **sizes)
+    base = hf.LlamaForCausalLM(config).to(dtype)
     module = peft.get_peft_model(base, peft.LoraConfig(r=1, target_modules=["q_proj", "v_proj"]))
     inputs = padded()
+    inputs["attention_mask"][-1] = 1  # without padding, the module and its trace use different attention kernels
     train = inputs, inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     optimiser, losses = torch.optim.AdamW(module.parameters(), 0.02), []
     for _ in range(30):
