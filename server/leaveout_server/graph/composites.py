@@ -14,7 +14,7 @@ from torch import Tensor
 
 from leaveout.errors import InvalidArgument
 from leaveout_server.graph.execution import Execution, Window
-from leaveout_server.graph.vectorised import VECTORISED
+from leaveout_server.graph.vectorised import VECTORISED, reduce
 
 Sizes = Sequence[int]
 
@@ -217,11 +217,6 @@ def _scan(run: Execution, decay: Tensor, inputs: Tensor) -> Tensor:
     return result
 
 
-def reduce(losses: Tensor, reduction: int) -> Tensor:
-    """Applies ATen's code for a loss's reduction: none, mean or sum."""
-    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
-
-
 def _binary_cross_entropy(
     run: Execution, chance: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
 ) -> Tensor:
@@ -262,7 +257,6 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "python.scan": _scan,
     "aten.cdist.default": _distances,
     "aten.binary_cross_entropy.default": _binary_cross_entropy,
-    "aten.soft_margin_loss.default": lambda run, x, target, reduction=1: reduce(-F.logsigmoid(x * target), reduction),
     **{name: _without_run(function) for name, function in VECTORISED.items()},
     # Strides under vmap are not those that the graph was traced with.
     "aten.view.default": _without_run(torch.reshape),

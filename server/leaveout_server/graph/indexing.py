@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leaveout_server.graph.composites import reduce
 from leaveout_server.graph.execution import Execution
+from leaveout_server.graph.vectorised import reduce
 
 aten = torch.ops.aten
 

@@ -56,6 +56,19 @@ def _renorm(x: Tensor, p: float, dim: int, most: float) -> Tensor:
     return x * torch.where(norms > most, most / (norms + 1e-7), 1)
 
 
+def reduce(losses: Tensor, reduction: int) -> Tensor:
+    """Applies ATen's code for a loss's reduction: none, mean or sum."""
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
+def _kl_div(x: Tensor, target: Tensor, reduction: int = 1, log_target: bool = False) -> Tensor:
+    return reduce(target.exp() * (target - x) if log_target else target.xlogy(target) - target * x, reduction)
+
+
+def _margin_ranking(first: Tensor, second: Tensor, target: Tensor, margin: float = 0, reduction: int = 1) -> Tensor:
+    return reduce((margin - target * (first - second)).clamp_min(0), reduction)
+
+
 def _pdist(x: Tensor, p: float = 2) -> Tensor:
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
     return torch.linalg.vector_norm(x[first] - x[second], p, 1)
@@ -72,6 +85,10 @@ VECTORISED: dict[str, Callable[..., Any]] = {
     "aten.affine_grid_generator.default": _affine_grid,
     "aten.special_log_ndtr.default": _log_ndtr,
     "aten.renorm.default": _renorm,
+    "aten.mish.default": lambda x: x * F.softplus(x).tanh(),
     "aten.pdist.default": _pdist,
+    "aten.kl_div.default": _kl_div,
+    "aten.margin_ranking_loss.default": _margin_ranking,
+    "aten.soft_margin_loss.default": lambda x, target, reduction=1: reduce(-F.logsigmoid(x * target), reduction),
     "aten.addr.default": lambda x, left, right, beta=1, alpha=1: beta * x + alpha * left[:, None] * right,
 }
