@@ -27,6 +27,3 @@ class CoupledIndex(Index):
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
         features = self._features if candidates is None else self._features[candidates.to(self._features.device)]
         return self._own.scores(queries, candidates).addmm(queries.dot(self._steps)[:, 0], features.mT)
-
-    def self_influence(self) -> Tensor:
-        return self._own.self_influence()
