@@ -111,8 +111,10 @@ def test_a_store_of_format_1_with_preparations_opens(tmp_path):
 
 
 @pytest.mark.parametrize("sample", ["format-1-trained", "format-2"])
-def test_a_store_with_trained_models_opens_whole(tmp_path, sample):
+def test_a_store_with_trained_models_opens_whole(tmp_path, monkeypatch, sample):
     """As above. answers.json has what the release that wrote it answered."""
+    if sample == "format-1-trained":  # that release left EK-FAC uncorrected where `damping` was given
+        monkeypatch.setattr("leaveout_server.curvature.damping.calibrate", lambda objective, inverse, added: inverse)
     store = shutil.copytree(Path(__file__).parent / "stores" / sample, tmp_path / "store")
     answers, blobs = json.loads((store / "answers.json").read_text()), sorted(store.glob("blobs/*"))
     with leaveout.local(store=store) as client:
