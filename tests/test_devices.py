@@ -66,8 +66,10 @@ def test_no_tensor_is_made_on_the_default_device(name, curvature):
 METHODS = [("exact", "whole"), ("exact", "factored"), ("ekfac", "whole"), ("ekfac", "factored"), ("ekfac", "sketch")]
 # Without a GPU the same comparison still runs, against other batches on the CPU, in which each method meets one model.
 ON_THE_CPU = zip(["optimum", "grouped convolution", "GPT-2", "shortlist", "LSTM"], METHODS, strict=True)
+# Row space is a form of exact curvature. With EK-FAC, rounding would choose most of that model's eigenvectors.
+ON_A_GPU = [(name, method) for name in CASES for method in METHODS if name != "row space" or method[0] == "exact"]
 COMPARISONS = [
-    *(pytest.param("cuda", name, *method, marks=needs_gpu) for name in CASES for method in METHODS),
+    *(pytest.param("cuda", name, *method, marks=needs_gpu) for name, method in ON_A_GPU),
     *(("cpu", name, *method) for name, method in ON_THE_CPU),
 ]
 

@@ -50,7 +50,7 @@ def test_an_estimator_suggests_labels_as_the_user_has_them(either_client):
 def test_weaker_opinions_do_not_outvote_a_linear_model(client):
     pixels, digits = load_digits(return_X_y=True)
     by_suspects = by_loss = 0
-    for seed in range(3):
+    for seed in range(5):
         random = np.random.default_rng(seed)
         chosen = random.permutation(len(digits))[:400]
         x, y = scale(pixels[:, ::2])[chosen], digits[chosen]
@@ -58,7 +58,7 @@ def test_weaker_opinions_do_not_outvote_a_linear_model(client):
         estimator = logistic().fit(x, y)
         by_suspects += (client.register("outvoted", estimator, (x, y)).suspects(20).rows < 20).sum()
         by_loss += (np.argsort(-log_loss(estimator, x, y))[:20] < 20).sum()
-    assert by_suspects >= max(by_loss - 2, 45)  # of 60; the two rankings differ by a row or so at the cut
+    assert by_suspects >= max(by_loss - 2, 75)  # of 100; the two rankings differ by a row or so at the cut
 
 
 def test_a_regressions_suspects_are_the_rows_that_the_others_predict_worst(client):
