@@ -27,7 +27,9 @@ CASES = {
 
 
 def last_parameter(module):
-    return list(module.named_parameters())[-1][0] if isinstance(module, torch.nn.Module) else "coef"
+    if not isinstance(module, torch.nn.Module):
+        return "coef"
+    return [name for name, parameter in module.named_parameters() if parameter.requires_grad][-1]
 
 
 def answers(client, name, curvature, index=None):
