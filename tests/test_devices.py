@@ -8,10 +8,10 @@ import torch
 
 import leaveout
 from architectures import ARCHITECTURES
-from leaveout_server.graph.rows import Rows
-from leaveout_server.index.choice import INDEXES
+from leaveout_server.index.kinds import INDEXES
+from leaveout_server.passes.rows import Rows
 from leaveout_server.runtime import build
-from leaveout_server.runtime.compute import compute_thread
+from leaveout_server.runtime.scheduler import compute_thread
 from oracle import assert_close
 from samples import classification, logistic, mlp
 

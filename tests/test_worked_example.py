@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression
 from torch import nn
 
 import leaveout
-from leaveout_server.graph import rows
+from leaveout_server.passes import rows
 from oracle import assert_close
 from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, constant_rows
 

@@ -3,7 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from leaveout.errors import (
+from leaveout.data.image_steps import Images
+from leaveout.measures import Output, Parameter
+from leaveout.wire.errors import (
     Aborted,
     Cancelled,
     DataLoss,
@@ -22,18 +24,16 @@ from leaveout.errors import (
     UndefinedWarning,
     Unimplemented,
 )
-from leaveout.images import Images
-from leaveout.measures import Output, Parameter
-from leaveout.notes import NoteWarning
+from leaveout.wire.notes import NoteWarning
 
 if TYPE_CHECKING:
     from leaveout.aio import AsyncClient, AsyncModel
     from leaveout.client import Client
+    from leaveout.display.report import Report
     from leaveout.in_process import local
     from leaveout.info import Estimate, InputInfo, ModelInfo
     from leaveout.model import Model
     from leaveout.records import Records
-    from leaveout.report import Report
     from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Suspects, Validation
 
     __version__: str
@@ -49,7 +49,7 @@ _ON_USE = {
     "ModelInfo": "info",
     "Model": "model",
     "Records": "records",
-    "Report": "report",
+    "Report": "display.report",
     "Flip": "results",
     "Suspects": "results",
     "Validation": "results",

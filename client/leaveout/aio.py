@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from leaveout.client import Client
-from leaveout.connection import Cancellation
 from leaveout.info import ModelInfo
 from leaveout.model import Model
 from leaveout.results import Influence
+from leaveout.transport.connection import Cancellation
 
 P = ParamSpec("P")
 T = TypeVar("T")

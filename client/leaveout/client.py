@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from leaveout.connection import Connection, credentials
-from leaveout.errors import InvalidArgument, ResourceExhausted
+from leaveout.display.progress import progress_bar
+from leaveout.export.registration import Penalty, Registration, prepare
 from leaveout.info import Estimate, ModelInfo, enum_name
 from leaveout.model import Model
-from leaveout.progress import progress_bar
-from leaveout.registration import Penalty, Registration, prepare
+from leaveout.transport.connection import Connection, credentials
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import ModelRef
+from leaveout.wire.errors import InvalidArgument, ResourceExhausted
 
 _CHUNK_BYTES = 2**20
 # Less than this is sent sooner than it is estimated, and is refused afterwards just the same.

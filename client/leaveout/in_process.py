@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from leaveout.client import Client
-from leaveout.extras import needs_extra
+from leaveout.wire.extras import needs_extra
 
 
 class _LocalClient(Client):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from leaveout import tensors
 from leaveout.v1 import data_pb2
 from leaveout.v1 import model_service_pb2 as pb
+from leaveout.wire import tensors
 
 
 def enum_name(enum: Any, value: int) -> str:

@@ -7,22 +7,23 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from leaveout import answers, requests, scoring, tensors
-from leaveout.connection import Attempts
-from leaveout.errors import InvalidArgument, NotAtOptimumWarning, UndefinedWarning
+from leaveout.display.progress import shown
 from leaveout.info import ModelInfo, enum_name
 from leaveout.measures import Measure
-from leaveout.progress import shown
 from leaveout.records import Records
 from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Suspects, Validation
-from leaveout.selection import Selector
+from leaveout.transport import answers, requests, scoring
+from leaveout.transport.connection import Attempts
+from leaveout.transport.selection import Selector
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1 import model_service_pb2 as models_pb
 from leaveout.v1.data_pb2 import ModelRef, RowSet
+from leaveout.wire import tensors
+from leaveout.wire.errors import InvalidArgument, NotAtOptimumWarning, UndefinedWarning
 
 if TYPE_CHECKING:
     from leaveout.client import Client
-    from leaveout.report import Report
+    from leaveout.display.report import Report
 
 Named = TypeVar("Named", Flip, Influence, LeaveOneOut, Records, Suspects)
 
@@ -300,6 +301,6 @@ class Model:
         self, queries: Any = None, *, top_k: int = 5, measure: Measure = None, suspects: int = 20, validate: bool = True
     ) -> "Report":
         """One page with the rows that help and hurt each query, the suspects, and the validation."""
-        from leaveout.report import make_report
+        from leaveout.display.report import make_report
 
         return make_report(self, queries, top_k, measure, suspects, validate)

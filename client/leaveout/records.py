@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from leaveout import tensors
-from leaveout.columns import objects
-from leaveout.rows import CHAT
-from leaveout.tables import Tabular
+from leaveout.display.tables import Tabular
 from leaveout.v1.data_pb2 import Examples
+from leaveout.wire import tensors
+from leaveout.wire.columns import objects
+from leaveout.wire.rows import CHAT
 
 
 @dataclass(frozen=True, repr=False, eq=False)

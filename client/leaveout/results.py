@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from leaveout import pages
+from leaveout.display import pages
+from leaveout.display.tables import Tabular, cell, counted
 from leaveout.records import Records
-from leaveout.tables import Tabular, cell, counted
 
 _GOOD_DIRECTION = {"loss": -1, "margin": 1}
 _SUSPECTS = {

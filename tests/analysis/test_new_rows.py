@@ -6,7 +6,7 @@ from sklearn.base import clone
 from sklearn.linear_model import LinearRegression
 
 import leaveout
-from leaveout import requests
+from leaveout.transport import requests
 from oracle import assert_close
 from samples import (
     WORKED_QUERY,

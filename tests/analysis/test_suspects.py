@@ -10,7 +10,7 @@ from sklearn.preprocessing import scale
 
 from architectures import Custom
 from leaveout_server.analysis import held_out
-from leaveout_server.index.choice import INDEXES
+from leaveout_server.index.kinds import INDEXES
 from leaveout_server.index.sketch import SketchIndex
 from leaveout_server.runtime import build
 from oracle import assert_close

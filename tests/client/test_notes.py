@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from leaveout import NotAtOptimumWarning, requests
+from leaveout import NotAtOptimumWarning
 from leaveout.cli import main
-from leaveout.notes import NoteWarning
+from leaveout.transport import requests
+from leaveout.wire.notes import NoteWarning
 from leaveout_server.runtime.contents import Contents
 from samples import loan_pipeline, loans
 

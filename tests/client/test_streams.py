@@ -12,9 +12,10 @@ import transformers
 from PIL import Image
 from torch.utils import data
 
-from leaveout import Images, InvalidArgument, Unavailable, requests
-from leaveout.forms import Form
-from leaveout.registration import prepare
+from leaveout import Images, InvalidArgument, Unavailable
+from leaveout.data.forms import Form
+from leaveout.export.registration import prepare
+from leaveout.transport import requests
 from leaveout.v1.preparation_pb2 import Preparation, TextPreparation
 from oracle import assert_close
 from samples import mlp

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from leaveout_server.curvature import calibration, damping, ekfac
-from leaveout_server.curvature.conjugate_gradients import conjugate_gradients
+from leaveout_server.solvers.conjugate_gradients import conjugate_gradients
 from oracle import Oracle, assert_close, margin, squared_error
 from samples import classification, mlp, regression, trained
 from texts import language_model, sentences, tokenizer

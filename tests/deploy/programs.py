@@ -61,7 +61,7 @@ VARIANTS = {
         "image": {"pullSecrets": [{"name": "registry"}]},
         "nodeSelector": {"pool": "gpu"},
         "tolerations": [{"key": "spot", "operator": "Exists"}],
-        "podAnnotations": {"team": "ml"},
+        "podAnnotations": {"ranks": "ml"},
         "extraEnv": [{"name": "OMP_NUM_THREADS", "value": "1"}],
     },
     "distributed": {

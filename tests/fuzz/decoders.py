@@ -11,12 +11,12 @@ import safetensors.numpy
 from google.protobuf.message import DecodeError
 
 from fuzz.choices import WORDS, Choices
-from leaveout import tensors
-from leaveout.preparation.base import Place
-from leaveout.preparation.table import TablePreparer
 from leaveout.v1 import data_pb2
 from leaveout.v1 import preparation_pb2 as pb
 from leaveout.v1.model_service_pb2 import Input
+from leaveout.wire import tensors
+from leaveout.wire.preparation.base import Place
+from leaveout.wire.preparation.table import TablePreparer
 from leaveout_server.runtime.examples import Signature
 from leaveout_server.storage.arrays import rows_in
 from leaveout_server.storage.blob import Blob

@@ -9,10 +9,10 @@ from google.protobuf.message import DecodeError
 from fuzz.choices import Choices
 from leaveout import Error
 from leaveout.v1.graph_pb2 import Argument, ArgumentList, Graph, Node
-from leaveout_server.graph import arguments, operators, program
-from leaveout_server.graph.execution import Execution
-from leaveout_server.graph.network import Network, run_checked
-from leaveout_server.graph.rows import Batch
+from leaveout_server.backends.graph import arguments, operators, program
+from leaveout_server.backends.graph.execution import Execution
+from leaveout_server.backends.graph.network import Network, run_checked
+from leaveout_server.passes.batches import Batch
 
 SHAPES = [
     (2, 2),

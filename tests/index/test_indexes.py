@@ -7,7 +7,7 @@ from torch import nn
 
 from leaveout_server.index.base import Select
 from leaveout_server.index.factored import FactoredIndex
-from leaveout_server.index.shortlist import Caution, shortlisted_top
+from leaveout_server.index.shortlist import StoppingRule, shortlisted_top
 from leaveout_server.index.sketch import SketchIndex
 from leaveout_server.index.tables import product
 from leaveout_server.index.whole import WholeIndex
@@ -61,7 +61,7 @@ def test_the_shortlist_widens_with_the_rough_scores_errors():
         lambda which, places: exact[which[:, None], places],
         10,
         Select.POSITIVE,
-        Caution(20, 1, torch.sigmoid, 1e-3),
+        StoppingRule(20, 1, torch.sigmoid, 1e-3),
     )
     assert top.places.tolist() == exact.topk(10).indices.tolist()
     assert top.rescored[0] < 50 < top.rescored[1] < 1500 < top.rescored[2]

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from architectures import Custom
-from leaveout_server.graph import precision
-from leaveout_server.graph.terms import Lookup, Outer, Term, Whole
 from leaveout_server.index import sketch
+from leaveout_server.model.gradients import Lookup, Outer, Term, Whole
+from leaveout_server.passes import precision
 from oracle import assert_close
 from samples import mlp
 from servers import metric, serving
@@ -71,7 +71,8 @@ def test_a_lookup_folds_as_its_whole_gradient_does():
 @pytest.mark.parametrize("host_bytes", [0, 2**30], ids=["from Redis", "from the host"])
 @pytest.mark.parametrize("kind", ["whole", "factored", "sketch"])
 def test_an_index_beyond_the_budget_is_scanned_in_chunks(tmp_path, cache, monkeypatch, host_bytes, kind):
-    from leaveout_server.index import choice, tables
+    from leaveout_server.index import kinds as choice
+    from leaveout_server.index import tables
     from leaveout_server.runtime import build, device
 
     network, (x, y) = mlp(40, 60, 3), (torch.randn(600, 40), torch.randint(3, (600,)))

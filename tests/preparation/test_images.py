@@ -13,7 +13,8 @@ from PIL import Image
 from torch import nn
 
 import leaveout
-from leaveout import InvalidArgument, requests
+from leaveout import InvalidArgument
+from leaveout.transport import requests
 from oracle import assert_close
 from servers import scores_by_stubs
 

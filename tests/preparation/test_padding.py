@@ -9,7 +9,7 @@ from torch import nn
 
 from architectures import Custom
 from leaveout import InvalidArgument
-from leaveout.training_rows import for_module
+from leaveout.data.training_rows import for_module
 from oracle import assert_close
 from texts import VOCABULARY, WORDS, classifier, language_model, sentences, tokenizer
 

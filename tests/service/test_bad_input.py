@@ -13,7 +13,7 @@ from torch import nn
 
 import leaveout
 from leaveout import InvalidArgument, NotFound
-from leaveout.registration import prepare
+from leaveout.export.registration import prepare
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.graph_pb2 import Argument
 from leaveout.v1.model_service_pb2_grpc import ModelServiceStub

@@ -14,10 +14,10 @@ from torch import nn
 import leaveout
 from leaveout.v1.model_service_pb2 import WatchModelRequest
 from leaveout.v1.model_service_pb2_grpc import ModelServiceStub
+from leaveout_server.backends.graph.network import Network
 from leaveout_server.curvature import ekfac
-from leaveout_server.graph import rows
-from leaveout_server.graph.network import Network
-from leaveout_server.runtime.compute import compute_thread
+from leaveout_server.passes import checkpoints, rows
+from leaveout_server.runtime.scheduler import compute_thread
 from oracle import assert_close
 from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, classification, mlp
 from servers import metric, serving, wait_until
@@ -67,7 +67,7 @@ def test_queries_go_on_and_progress_shows_during_a_build(tmp_path, monkeypatch):
 def test_a_stopped_build_resumes_from_its_finished_work(tmp_path, cache, client, monkeypatch, stage, count, batch):
     network, train = mlp(4, 8, 3), (TRAIN[0][:count], TRAIN[1][:count])
     expected = client.register("undisturbed", network, train, **OPTIONS).scores(QUERIES)
-    monkeypatch.setattr(rows, "_SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "_SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(rows.Rows, "fitting", lambda *_: batch)
     gate = Gate(monkeypatch, stage, count // 2, count)
     with serving(tmp_path, redis=cache.url) as (_, stopped):
@@ -95,7 +95,7 @@ def test_a_stopped_build_resumes_from_its_finished_work(tmp_path, cache, client,
 def test_a_build_stopped_among_its_eigenvectors_keeps_the_finished_ones(tmp_path, cache, client, monkeypatch):
     network, found, find = mlp(4, 8, 3), [], ekfac._eigenvectors
     expected = client.register("undisturbed", network, TRAIN, **OPTIONS).scores(QUERIES)
-    monkeypatch.setattr(rows, "_SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "_SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(ekfac, "_eigenvectors", lambda factor: (found.append(factor.shape[1]), find(factor))[1])
     gate = Gate(monkeypatch, "eigenvectors", 2, 4)
     with serving(tmp_path, redis=cache.url) as (_, stopped):

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.storage import cache as caching
 from leaveout_server.storage import redis_cache
 from leaveout_server.storage.cache import Cache

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import leaveout
-from leaveout_server.graph.network import Network
+from leaveout_server.backends.graph.network import Network
 from leaveout_server.rpc import server as rpc_server
 from leaveout_server.runtime.device import Device
 from leaveout_server.storage.redis_cache import RedisCache

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import leaveout
-from leaveout.registration import prepare
+from leaveout.export.registration import prepare
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.model_service_pb2_grpc import ModelServiceStub
 from oracle import assert_close

@@ -14,11 +14,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from sklearn.linear_model import Ridge
 
 import leaveout
-from leaveout.limits import MOST_QUERIES
-from leaveout.registration import prepare
+from leaveout.export.registration import prepare
+from leaveout.wire.limits import MOST_QUERIES
 from leaveout_server.rpc import access
 from leaveout_server.runtime import contents
-from leaveout_server.runtime.compute import compute_thread
+from leaveout_server.runtime.scheduler import compute_thread
 from oracle import assert_close
 from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, classification, mlp, regression
 from servers import asked_in_json, metric, serving, wait_until

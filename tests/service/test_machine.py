@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.rpc import server
 from leaveout_server.runtime import cgroups, device, process
 

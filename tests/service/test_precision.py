@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from leaveout_server.graph import precision
-from leaveout_server.graph.network import Network
-from leaveout_server.runtime.compute import compute_thread
+from leaveout_server.backends.graph.network import Network
+from leaveout_server.passes import precision
+from leaveout_server.runtime.scheduler import compute_thread
 from samples import classification, mlp
 
 BACKENDS = torch.backends

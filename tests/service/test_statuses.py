@@ -10,11 +10,11 @@ from grpc import _server
 from sklearn.linear_model import Ridge
 
 import leaveout
-from leaveout.registration import prepare
+from leaveout.export.registration import prepare
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.model_service_pb2_grpc import ModelServiceStub
-from leaveout_server.graph import program
-from leaveout_server.graph.rows import Rows
+from leaveout_server.backends.graph import program
+from leaveout_server.passes.rows import Rows
 from leaveout_server.rpc import interceptor
 from leaveout_server.runtime.catalog import Catalog
 from oracle import assert_close

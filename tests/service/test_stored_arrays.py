@@ -10,10 +10,11 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from leaveout import InvalidArgument, blobs
-from leaveout.columns import Sparse, objects
-from leaveout.rows import Rows
+from leaveout import InvalidArgument
 from leaveout.v1.preparation_pb2 import ImagePreparation
+from leaveout.wire import blobs
+from leaveout.wire.columns import Sparse, objects
+from leaveout.wire.rows import Rows
 from leaveout_server.storage.arrays import arrays_in, rows_in
 from leaveout_server.storage.blob import Blob
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import leaveout
-from leaveout.registration import prepare
+from leaveout.export.registration import prepare
 from leaveout_server.storage.store import FORMAT
 from oracle import assert_close
 from samples import WORKED_QUERY, WORKED_ROWS, WORKED_SCORES, Constant, classification, constant_rows, mlp

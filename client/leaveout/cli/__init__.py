@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from leaveout.cli import ask, debug, models, serve
-from leaveout.errors import Error
+from leaveout.wire.errors import Error
 
 
 class _Commands(click.Group):
@@ -15,7 +15,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` expects
         except (Error, OSError) as error:
-            from leaveout.tables import printable
+            from leaveout.display.tables import printable
 
             raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
 

@@ -51,8 +51,8 @@ def score_new(
     """What would adding each candidate to NAME's training rows do to the queries' mean?"""
     import numpy as np
 
+    from leaveout.data.sources import Stream
     from leaveout.results import NewRows
-    from leaveout.sources import Stream
 
     with queries.read(model, fields) as asked, from_file(model, candidates, fields, "candidate") as new:
         chunks = list(new.chunks)

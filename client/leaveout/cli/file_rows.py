@@ -14,13 +14,13 @@ from typing import Any
 
 from leaveout.cli.files import place_name, read_records, separator_of
 from leaveout.cli.options import Fields
-from leaveout.errors import InvalidArgument, listing
-from leaveout.frames import is_empty
-from leaveout.labels import named_numbers
-from leaveout.preparation.categories import Categories, folded
-from leaveout.preparation.table import TablePreparer
-from leaveout.sources import Chunk, Stream, image_files
+from leaveout.data.frames import is_empty
+from leaveout.data.sources import Chunk, Stream, image_files
 from leaveout.v1.preparation_pb2 import TablePreparation
+from leaveout.wire.errors import InvalidArgument, listing
+from leaveout.wire.labels import named_numbers
+from leaveout.wire.preparation.categories import Categories, folded
+from leaveout.wire.preparation.table import TablePreparer
 
 _CHUNK_RECORDS = 1024
 # As pandas reads them, since that is how most models' rows were read.

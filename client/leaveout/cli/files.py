@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from leaveout.errors import InvalidArgument, first_line, listing
-from leaveout.extras import needs_extra
-from leaveout.preparation.categories import folded
+from leaveout.wire.errors import InvalidArgument, first_line, listing
+from leaveout.wire.extras import needs_extra
+from leaveout.wire.preparation.categories import folded
 
 _SEPARATORS = ",\t;|"
 _OFTEN_UNQUOTED = "\t|"  # files with these separators may have no quoting at all

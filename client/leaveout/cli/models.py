@@ -19,7 +19,7 @@ _as_json = option("--json", "as_json", is_flag=True, help="Print one line of JSO
 
 
 def _show(infos: "list[ModelInfo]", as_json: bool) -> None:
-    from leaveout.tables import format_table
+    from leaveout.display.tables import format_table
 
     if as_json:
         click.echo("".join(json.dumps(plain(info)) + "\n" for info in infos), nl=False)
@@ -62,7 +62,7 @@ def register(
     client.models()  # a wrong address or token should show before a long load
     from leaveout.cli import pretrained
     from leaveout.cli.file_rows import FileRows, label_reader
-    from leaveout.sources import image_files
+    from leaveout.data.sources import image_files
 
     module, own = pretrained.load(model)
     takes, labels = "image" if "images" in own else "text", None

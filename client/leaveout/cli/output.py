@@ -15,7 +15,7 @@ import click
 from leaveout.cli.options import NEW_FILE, bundle, option
 
 if TYPE_CHECKING:
-    from leaveout.tables import Tabular
+    from leaveout.display.tables import Tabular
 
 # A spreadsheet runs a cell that starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
@@ -40,7 +40,7 @@ def plain(value: Any) -> Any:
 
 
 def _csv_text(value: str) -> str:
-    from leaveout.tables import printable
+    from leaveout.display.tables import printable
 
     text = "\n".join(map(printable, value.replace("\r\n", "\n").split("\n")))
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
@@ -53,7 +53,7 @@ def _csv_cells(values: Any) -> list[Any]:
 
 def show_notes(notes: Iterable[str]) -> None:
     """On standard error, for an answer that goes to a file."""
-    from leaveout.tables import note_lines
+    from leaveout.display.tables import note_lines
 
     for line in note_lines(list(dict.fromkeys(notes))):
         click.echo(line, err=True)

@@ -3,9 +3,9 @@
 import copy
 from typing import Any
 
-from leaveout.errors import InvalidArgument, first_line, listing
 from leaveout.export.tokenizer import text_config
-from leaveout.extras import needs_extra
+from leaveout.wire.errors import InvalidArgument, first_line, listing
+from leaveout.wire.extras import needs_extra
 
 with needs_extra("text"):
     import peft

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from leaveout.cli.options import FILE, NEW_FILE, option
-from leaveout.extras import needs_extra
+from leaveout.wire.extras import needs_extra
 
 _GIBIBYTES = click.FloatRange(1e-6)
 
@@ -103,6 +103,6 @@ def serve(
 def demo(picture: Path) -> None:
     """Explain a wrong prediction on handwritten digits, and check the answer by refitting."""
     with needs_extra("demo"):
-        from leaveout.demo import run
+        from leaveout.cli.demo import run
 
     run(picture)

@@ -9,13 +9,13 @@ import sklearn
 from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, Ridge
 from sklearn.utils.class_weight import compute_class_weight
 
-from leaveout import tensors
-from leaveout.errors import FailedPrecondition, InvalidArgument
 from leaveout.export.exported import Exported, input_specs, matching
 from leaveout.export.fitted import check_fitted_rows
-from leaveout.rows import Rows
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.graph_pb2 import Argument, Graph, Node
+from leaveout.wire import tensors
+from leaveout.wire.errors import FailedPrecondition, InvalidArgument
+from leaveout.wire.rows import Rows
 
 _SUPPORTED = (LinearRegression, Ridge, LogisticRegression, PoissonRegressor)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from leaveout import tensors
-from leaveout.errors import InvalidArgument, listing
-from leaveout.rows import Rows
 from leaveout.v1 import model_service_pb2 as pb
+from leaveout.wire import tensors
+from leaveout.wire.errors import InvalidArgument, listing
+from leaveout.wire.rows import Rows
 
 
 @dataclass

@@ -7,10 +7,10 @@ import numpy as np
 from scipy import sparse, special
 from sklearn.base import clone
 
-from leaveout.columns import Column, Sparse
-from leaveout.errors import InvalidArgument, first_line
 from leaveout.export.exported import Exported
 from leaveout.v1 import model_service_pb2 as pb
+from leaveout.wire.columns import Column, Sparse
+from leaveout.wire.errors import InvalidArgument, first_line
 
 _STOP_ON_THE_GRADIENT = ("lbfgs", "newton-cg", "newton-cholesky")
 _REFITS = 3

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leaveout.errors import InvalidArgument, first_line
 from leaveout.export.exported import Exported
 from leaveout.export.serialise import serialise
 from leaveout.export.tracing import differ, gradients, plain_torch, runner, trace
 from leaveout.v1.graph_pb2 import Graph
+from leaveout.wire.errors import InvalidArgument, first_line
 
 Function = Callable[..., Any]
 

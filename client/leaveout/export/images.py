@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from leaveout.columns import objects
-from leaveout.errors import InvalidArgument, first_line
-from leaveout.images import Images
-from leaveout.preparation.base import Place
-from leaveout.preparation.images import Image, ImagePreparer
-from leaveout.rows import IMAGE
+from leaveout.data.image_steps import Images
 from leaveout.v1.preparation_pb2 import ImagePreparation
+from leaveout.wire.columns import objects
+from leaveout.wire.errors import InvalidArgument, first_line
+from leaveout.wire.preparation.base import Place
+from leaveout.wire.preparation.images import Image, ImagePreparer
+from leaveout.wire.rows import IMAGE
 
 _REMEDY = "declare the steps with leaveout.Images, or pass the tensors that it makes"
 

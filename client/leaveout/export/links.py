@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leaveout.errors import InvalidArgument
 from leaveout.v1.graph_pb2 import Argument, Graph, Node
+from leaveout.wire.errors import InvalidArgument
 
 _KEEP_SHAPE = {"to", "_to_copy", "clone", "contiguous", "alias", "dropout"}
 _RESHAPE = {"squeeze", "unsqueeze", "reshape", "flatten", "select", "slice", "permute", "transpose"}

@@ -11,8 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from leaveout.columns import Column
-from leaveout.errors import InvalidArgument, listing
 from leaveout.export.exported import Exported
 from leaveout.export.functions import Applied, Function, export_function, targets_like
 from leaveout.export.links import find_link, refuse_second_link
@@ -21,6 +19,8 @@ from leaveout.export.serialise import serialise
 from leaveout.export.sums import Split, split_into_sums
 from leaveout.export.tracing import trace
 from leaveout.v1 import model_service_pb2 as pb
+from leaveout.wire.columns import Column
+from leaveout.wire.errors import InvalidArgument, listing
 
 _NAMES = {name.removeprefix("LOSS_NAME_").lower(): value for name, value in pb.LossName.items() if value}
 _BLOCK_ELEMENTS = 2**22

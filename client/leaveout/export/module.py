@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from leaveout.errors import InvalidArgument
 from leaveout.export.exported import Exported, input_specs, matching
 from leaveout.export.functions import Function, add_measures
 from leaveout.export.lengths import could_be_sequence, most_positions, traced_lengths
@@ -18,8 +17,9 @@ from leaveout.export.one_row import OneRow, private_copy, row_of
 from leaveout.export.precision import Widened
 from leaveout.export.serialise import serialise
 from leaveout.export.tracing import differ, gradients, output_position, plain_torch, runner, trace
-from leaveout.rows import IDS, LABELS, MASK, Rows
 from leaveout.v1 import model_service_pb2 as pb
+from leaveout.wire.errors import InvalidArgument
+from leaveout.wire.rows import IDS, LABELS, MASK, Rows
 
 _SEARCHED_ROWS = 4096
 _TRAINED_BIASES = {"all": (".bias",), "lora_only": (".base_layer.bias",)}

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leaveout.errors import InvalidArgument, first_line
 from leaveout.export.tokenizer import text_config
 from leaveout.export.tracing import differ
-from leaveout.rows import IDS, MASK
+from leaveout.wire.errors import InvalidArgument, first_line
+from leaveout.wire.rows import IDS, MASK
 
 
 def private_copy(module: nn.Module, scored: Sequence[str]) -> nn.Module:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from leaveout.export.one_row import OneRow, private_copy
 from leaveout.export.precision import Widened
 from leaveout.export.tracing import differ, plain_torch
-from leaveout.rows import LABELS, ONLY_INPUT
+from leaveout.wire.rows import LABELS, ONLY_INPUT
 
 _PADS = 3
 

@@ -11,13 +11,13 @@ from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 
-from leaveout import tensors
-from leaveout.columns import Column, objects
-from leaveout.errors import InvalidArgument, first_line
-from leaveout.frames import is_empty
-from leaveout.preparation.base import Place
-from leaveout.preparation.table import as_text
+from leaveout.data.frames import is_empty
 from leaveout.v1 import preparation_pb2 as pb
+from leaveout.wire import tensors
+from leaveout.wire.columns import Column, objects
+from leaveout.wire.errors import InvalidArgument, first_line
+from leaveout.wire.preparation.base import Place
+from leaveout.wire.preparation.table import as_text
 
 REMEDY = """Register its last step on the transformed rows instead:
     features = pipeline[:-1].transform(x)

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leaveout.columns import Column
 from leaveout.export.functions import Function, targets_like
+from leaveout.wire.columns import Column
 
 _MOST_ROWS, _FEWEST_ROWS, _SPREAD_ROWS = 320, 4, 24
 _ELEMENTS = 2**22  # of the outputs or targets that are looked at together

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from leaveout import tensors
-from leaveout.errors import InvalidArgument
 from leaveout.export.tracing import held_tensors, output_position
 from leaveout.v1.graph_pb2 import Argument, ArgumentList, Graph, Node
+from leaveout.wire import tensors
+from leaveout.wire.errors import InvalidArgument
 
 # Blocks under no_grad or autocast: their subgraph's position among the arguments.
 _BLOCKS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from leaveout.errors import InvalidArgument, first_line
-from leaveout.extras import is_instance
-from leaveout.requests import whole_number
+from leaveout.transport.requests import whole_number
 from leaveout.v1.preparation_pb2 import SpecialTokens, TextPreparation
+from leaveout.wire.errors import InvalidArgument, first_line
+from leaveout.wire.extras import is_instance
 
 _NO_LIMIT = 2**31
 PROBES = ("Hello, world! It's 12.50 at the Café.", " two  spaces\nand a line")

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from leaveout.errors import InvalidArgument, first_line
 from leaveout.export.scans import scan, scans_stood_in
-from leaveout.locks import TORCH_SETTINGS
+from leaveout.wire.errors import InvalidArgument, first_line
+from leaveout.wire.locks import TORCH_SETTINGS
 
 _RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 

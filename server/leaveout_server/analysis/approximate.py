@@ -9,9 +9,8 @@ from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.removal import NO_MINIMUM, NO_SOLUTION, REFIT_TOLERANCE, Method, newton_by_products
 from leaveout_server.analysis.row_effects import RowEffects, refit_each, row_effects
 from leaveout_server.curvature.ekfac import KroneckerInverse
-from leaveout_server.curvature.objective import by_row
-from leaveout_server.graph.network import unit_cotangents
-from leaveout_server.graph.rows import Batch
+from leaveout_server.model.autograd import by_row, unit_cotangents
+from leaveout_server.passes.batches import Batch
 
 _FEW_OUTPUTS = 32
 # EK-FAC's leverages can pass 1, where a Newton step would change sign.

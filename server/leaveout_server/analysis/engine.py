@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from leaveout_server.backends.graph.network import Network
 from leaveout_server.curvature.fit import Fit
-from leaveout_server.graph.losses import Link
-from leaveout_server.graph.measures import Measure
-from leaveout_server.graph.network import Network
 from leaveout_server.index.base import Index
+from leaveout_server.model.losses import Link
+from leaveout_server.model.measures import Measure
 
 
 @dataclass(frozen=True)

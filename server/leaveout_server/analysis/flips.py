@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.groups import Group, best_method
 from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.question import Question
 from leaveout_server.analysis.removal import Method
-from leaveout_server.graph.network import backward
 from leaveout_server.index.base import Select
 from leaveout_server.index.live import scores_along
+from leaveout_server.model.autograd import backward
 
 # Scores understate a group's effect, so a round takes only rows for this share of the way that is left.
 _STRIDE = 1 / 3
@@ -53,9 +53,9 @@ class _Search:
     def __init__(self, engine: Engine, question: Question, threshold: float, most: int) -> None:
         self._engine, self._question, self._threshold, self._most = engine, question, threshold, most
         self._objective = engine.fit.objective
-        self.posed = next(question.map(lambda posed: posed, 0))
-        self._sign = 1 if float(self.posed.values) < threshold else -1
-        self._base = float(self.posed.under(self._objective.network))
+        self.queries = next(question.map(lambda queries: queries, 0))
+        self._sign = 1 if float(self.queries.values) < threshold else -1
+        self._base = float(self.queries.under(self._objective.network))
         # Landing on the threshold, as a coefficient does without any of its rows, is no crossing.
         self._rounding = 1e-6 * abs(threshold - self._base)
         self._tried = 0
@@ -64,7 +64,7 @@ class _Search:
 
     def attempt(self, rows: Tensor) -> _Attempt:
         self._tried += 1
-        self._objective.rows.pacer.pause("trying sets of rows", self._tried)
+        self._objective.rows.scheduler.pause("trying sets of rows", self._tried)
         group = Group(self._engine, rows, Method.AUTO)
         effect = next(group.effects(self._question))
         value = self._base + float(effect.change[0])
@@ -76,7 +76,7 @@ class _Search:
         index, select = self._engine.index, Select.POSITIVE if self._sign > 0 else Select.NEGATIVE
         count = min(self._most, _FIRST_SHORTLIST) if index.kind == "sketch" else self._most
         while True:
-            top = index.top(self.posed.gradients, None, count, select)
+            top = index.top(self.queries.gradients, None, count, select)
             gains = self._sign * top.scores[0].cpu()
             if count == self._most or gains[-1] <= 0 or gains.sum() > 2 * left:
                 return top.places[0].cpu()[gains > 0], gains[gains > 0]
@@ -85,7 +85,7 @@ class _Search:
     def _rescored(self, reached: _Attempt, pool: Tensor) -> tuple[Tensor, Tensor]:
         """As `first_order`, for the model without the rows that are already chosen."""
         theta = (self._objective.theta + reached.group.step).requires_grad_()
-        value = self.posed.under(self._objective.network.at(theta))
+        value = self.queries.under(self._objective.network.at(theta))
         direction = reached.group.solve(backward(value, [theta], torch.ones_like(value))[0])
         gains = self._sign * scores_along(self._objective.at(theta.detach()), direction[None], pool)[0].cpu()
         gains, order = gains.masked_fill(torch.isin(pool, reached.rows), 0).sort(descending=True, stable=True)
@@ -150,7 +150,7 @@ def smallest_flip(engine: Engine, question: Question, threshold: float, most: in
         # Correcting for the rows already chosen nearly always helps, but the plain ranking must never do better.
         if search.corrects and (rival := search.attempt(ranked[: most if reason else len(best.rows) - 1])).crossed:
             best, reason = search.shortest_start(start, rival, gains), ""
-    targets, before = search.posed.targets, float(search.posed.values)
+    targets, before = search.queries.targets, float(search.queries.values)
     after = before if best.undefined else best.value
     return Flip(
         best.rows.numpy(), before, after, best.group.method, None if targets is None else to_host(targets), reason

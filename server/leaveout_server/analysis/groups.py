@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.influence import NO_GRADIENT, marked, to_host
-from leaveout_server.analysis.question import UNSEEN, Posed, Question
+from leaveout_server.analysis.question import UNSEEN, QueryBatch, Question
 from leaveout_server.analysis.removal import (
     NO_MINIMUM,
     NO_SOLUTION,
@@ -21,7 +21,7 @@ from leaveout_server.analysis.removal import (
     refit,
 )
 from leaveout_server.curvature.fit import Fit
-from leaveout_server.curvature.objective import by_row
+from leaveout_server.model.autograd import by_row
 
 LOST = "only the removed rows decide a direction of the parameters that this depends on; add a penalty"
 _REFINING_STEPS = 4
@@ -115,25 +115,25 @@ class Group:
         network = fit.objective.network
         moved = network.at(network.theta + self.step)
 
-        def work(posed: Posed) -> GroupEffects:
+        def work(queries: QueryBatch) -> GroupEffects:
             if self.method is Method.FIRST_ORDER:
-                change = posed.gradients.dot(network.layout.matrices(self.step[None]))[:, 0, 0]
+                change = queries.gradients.dot(network.layout.matrices(self.step[None]))[:, 0, 0]
             else:
-                change = posed.under(moved) - posed.under(network)
+                change = queries.under(moved) - queries.under(network)
             reasons = {
                 NO_GRADIENT: ~change.isfinite(),
                 self._failure: torch.full_like(change, bool(self._failure)) > 0,
             }
             if fit.inverse.singular or len(self._lost):
-                flat = posed.gradients.flat()[:, 0]
+                flat = queries.gradients.flat()[:, 0]
                 length = torch.linalg.vecdot(flat, fit.inverse.solve(flat)).abs().sqrt()
                 reasons |= {
                     LOST: (flat @ self._lost.mT).norm(dim=1) > 1e-5 * length,
                     UNSEEN: fit.inverse.unseen(flat),
                 }
             undefined, (change,) = marked(reasons, np.arange(len(change)), change)
-            targets = None if posed.targets is None else to_host(posed.targets)
-            return GroupEffects(to_host(posed.values), to_host(change), targets, undefined)
+            targets = None if queries.targets is None else to_host(queries.targets)
+            return GroupEffects(to_host(queries.values), to_host(change), targets, undefined)
 
         return question.map(work, 2 * self.step.nbytes if fit.inverse.exact else 0)
 

@@ -10,7 +10,7 @@ from leaveout_server.analysis.leave_one_out import leave_one_out
 from leaveout_server.analysis.removal import Method
 from leaveout_server.analysis.row_effects import RowEffects
 from leaveout_server.curvature.ekfac import KroneckerInverse
-from leaveout_server.graph.rows import Batch
+from leaveout_server.passes.batches import Batch
 
 _MOST_GRADIENT_ELEMENTS = 2**29
 
@@ -32,7 +32,7 @@ def _effects(engine: Engine) -> Iterator[RowEffects]:
     """Refits would change no row's rank by much."""
     rows = engine.fit.objective.rows
     for found in leave_one_out(engine, None, Method.NEWTON if engine.fit.inverse.exact else Method.AUTO):
-        rows.pacer.pause("leaving rows out", int(found.rows[-1]), len(rows))
+        rows.scheduler.pause("leaving rows out", int(found.rows[-1]), len(rows))
         yield found
 
 

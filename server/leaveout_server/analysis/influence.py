@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.analysis.question import UNSEEN, Posed, Question
-from leaveout_server.curvature.objective import by_row
+from leaveout_server.analysis.question import UNSEEN, QueryBatch, Question
 from leaveout_server.index.base import Select, top_of
 from leaveout_server.index.live import scores_along, token_scores
+from leaveout_server.model.autograd import by_row
 
 NO_GRADIENT = "the measure has no finite gradient for this query"
 
@@ -75,10 +75,10 @@ def influence(engine: Engine, question: Question, options: Options) -> Iterator[
     count = len(objective.rows) if candidates is None else len(candidates)
     top_k = None if options.top_k is None else min(options.top_k, count)
 
-    def work(posed: Posed) -> Influences:
+    def work(queries: QueryBatch) -> Influences:
         top = solves = directions = by_token = None
         if options.refine:
-            solution = fit.refine(posed.gradients.flat()[:, 0], options.refine)
+            solution = fit.refine(queries.gradients.flat()[:, 0], options.refine)
             solves = Solves(solution.residuals.tolist(), solution.steps.tolist(), solution.converged.tolist())
             directions = solution.vectors
             scores = scores_along(objective, directions, candidates)
@@ -86,9 +86,9 @@ def influence(engine: Engine, question: Question, options: Options) -> Iterator[
                 scores = scores + objective.coupling.scores(directions, candidates)
             top = None if top_k is None else top_of(scores, top_k, options.select)
         elif top_k is None:
-            scores = engine.index.scores(posed.gradients, candidates)
+            scores = engine.index.scores(queries.gradients, candidates)
         else:
-            top = engine.index.top(posed.gradients, candidates, top_k, options.select)
+            top = engine.index.top(queries.gradients, candidates, top_k, options.select)
 
         rows = None
         if top is not None:
@@ -98,21 +98,21 @@ def influence(engine: Engine, question: Question, options: Options) -> Iterator[
             )
         if options.tokens and rows is not None:
             if directions is None:
-                directions = fit.inverse.solve_rows(posed.gradients, objective.network.layout)[:, 0]
+                directions = fit.inverse.solve_rows(queries.gradients, objective.network.layout)[:, 0]
             pairs = zip(directions, torch.from_numpy(rows), strict=True)
             by_token = to_host(torch.stack([token_scores(objective, *pair) for pair in pairs]))
         found = to_host(scores).astype(np.float64)
         undefined = dict.fromkeys(np.flatnonzero(~np.isfinite(found).all(1)).tolist(), NO_GRADIENT)
         if fit.inverse.singular:
-            unseen = fit.inverse.unseen(posed.gradients.flat()[:, 0])
+            unseen = fit.inverse.unseen(queries.gradients.flat()[:, 0])
             undefined |= dict.fromkeys(torch.nonzero(unseen)[:, 0].tolist(), UNSEEN)
         if undefined:
             found[list(undefined)] = np.nan
             if by_token is not None:
                 by_token[list(undefined)] = np.nan
-        targets = None if posed.targets is None else to_host(posed.targets)
-        rescored = top.rescored if top else [count] * len(posed)
-        return Influences(posed.values.tolist(), targets, rows, found, rescored, solves, by_token, undefined)
+        targets = None if queries.targets is None else to_host(queries.targets)
+        rescored = top.rescored if top else [count] * len(queries)
+        return Influences(queries.values.tolist(), targets, rows, found, rescored, solves, by_token, undefined)
 
     vectors = 10 if options.refine else 2
     return question.map(work, objective.theta.itemsize * (vectors * len(objective.theta) + 4 * count))

@@ -12,8 +12,8 @@ from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.removal import NO_MINIMUM, REFIT_TOLERANCE, Downdate, Method
 from leaveout_server.analysis.row_effects import RowEffects, refit_each, row_effects
 from leaveout_server.curvature.ekfac import KroneckerInverse
-from leaveout_server.graph.network import unit_cotangents
-from leaveout_server.graph.rows import Batch
+from leaveout_server.model.autograd import unit_cotangents
+from leaveout_server.passes.batches import Batch
 
 _LEVERAGE_ONE = "the row has leverage 1: it alone decides a direction of the parameters, so no refit can predict it"
 _NO_OWN_LOSS = "the loss is not defined for this row alone"

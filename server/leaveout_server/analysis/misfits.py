@@ -9,8 +9,8 @@ from torch import Tensor
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.held_out import hold_out, is_accurate, is_affordable
 from leaveout_server.analysis.neighbours import FLOOR, held_out_evidence
-from leaveout_server.graph import losses
-from leaveout_server.graph.rows import Batch
+from leaveout_server.model import losses
+from leaveout_server.passes.batches import Batch
 
 _FEW_TARGETS = 64
 _WRONG_SHARE = 0.2  # of a bad row's targets

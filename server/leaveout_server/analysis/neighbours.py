@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph.rows import Batch, Pacer, seeded_signs
 from leaveout_server.index.largest import largest
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.rows import Scheduler
+from leaveout_server.passes.seeded import seeded_signs
 
 FLOOR = 0.003  # added to an opinion's probabilities, so that it cannot rule a label out alone
 _LAYERS, _ROWS_AT_ONCE = 4, 256
@@ -57,12 +59,12 @@ def _features(objective: Objective) -> Tensor | None:
     return F.normalize(torch.cat([F.normalize(x - x.mean(0)) for x in parts], 1))
 
 
-def _nearest(features: Tensor, voters: Tensor, places: Tensor, count: int, pacer: Pacer) -> Iterator[Tensor]:
+def _nearest(features: Tensor, voters: Tensor, places: Tensor, count: int, scheduler: Scheduler) -> Iterator[Tensor]:
     """In parts, the positions among `voters` of those nearest to the rows at `places`. No row votes for itself."""
     known, seats = features[voters], torch.full_like(features[:, 0], -1, dtype=torch.int64)
     seats[voters] = torch.arange(len(voters), device=voters.device)
     for some in places.split(_ROWS_AT_ONCE) if len(places) else ():
-        pacer.pause("asking neighbours", int(some[0]), len(features))
+        scheduler.pause("asking neighbours", int(some[0]), len(features))
         likeness, own = features[some] @ known.mT, (seats[some] >= 0).nonzero()[:, 0]
         likeness[own, seats[some[own]]] = -2
         yield largest(likeness, count)
@@ -106,7 +108,7 @@ def held_out_evidence(objective: Objective, labels: Tensor) -> list[Tensor]:
         return []
     ballots = torch.cat([labels, 1 - labels], 1)[voters].to(features)
     everyone = torch.arange(len(rows), device=labels.device)
-    nearest = _nearest(features, voters, everyone, min(_MOST_NEIGHBOURS, len(voters) // 4), rows.pacer)
+    nearest = _nearest(features, voters, everyone, min(_MOST_NEIGHBOURS, len(voters) // 4), rows.scheduler)
 
     def log_odds(shares: Tensor) -> Tensor:
         ones, zeros = (shares * labels.shape[1] + FLOOR).log().chunk(2, -1)
@@ -126,10 +128,12 @@ def held_out_guesses(objective: Objective, labels: Tensor, labelled: Tensor, cla
         return []
     ballots = F.one_hot(labels[voters], classes).to(features)
     count = max(1, min(_MOST_NEIGHBOURS, len(voters) // (2 * classes)))
-    among_voters = list(_nearest(features, voters, voters, count, rows.pacer))
+    among_voters = list(_nearest(features, voters, voters, count, rows.scheduler))
     # A voter whose own label its neighbours dispute counts for less.
     support = _votes(among_voters, ballots)
     trust = (3 * (support * ballots).sum(1) / support.amax(1)).clamp(0.03, 1).square()
     others = torch.ones_like(labelled).index_fill_(0, voters, False).nonzero()[:, 0]
-    votes = _votes(chain(among_voters, _nearest(features, voters, others, count, rows.pacer)), ballots * trust[:, None])
+    votes = _votes(
+        chain(among_voters, _nearest(features, voters, others, count, rows.scheduler)), ballots * trust[:, None]
+    )
     return [votes[torch.cat([voters, others]).argsort()], _probe(features, voters, ballots)]

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.influence import NO_GRADIENT, Influences, marked, to_host
-from leaveout_server.analysis.question import UNSEEN, Posed, Question
+from leaveout_server.analysis.question import UNSEEN, QueryBatch, Question
 from leaveout_server.curvature.coupling import row_features
-from leaveout_server.graph.losses import targets_of
-from leaveout_server.graph.rows import Batch, Rows
 from leaveout_server.index.live import scores_along
+from leaveout_server.model.losses import targets_of
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.rows import Rows
 
 _FIRST_OF_ITS_KIND = (
     "a candidate would be the first row to decide a direction of the parameters, as with a new category; add a penalty"
@@ -22,7 +23,7 @@ _FIRST_OF_ITS_KIND = (
 
 def score_new(engine: Engine, question: Question, candidates: Rows) -> Iterator[Influences]:
     fit = engine.fit
-    objective, inverse = replace(fit.objective, rows=candidates, team=None), fit.inverse
+    objective, inverse = replace(fit.objective, rows=candidates, ranks=None), fit.inverse
     network = objective.network
 
     def check(batch: Batch) -> list[Tensor]:
@@ -41,22 +42,22 @@ def score_new(engine: Engine, question: Question, candidates: Rows) -> Iterator[
     if coupling := objective.coupling:
         coupling = replace(coupling, features=row_features(objective, coupling.point, coupling.used))
 
-    def work(posed: Posed) -> Influences:
-        directions = inverse.solve_rows(posed.gradients, network.layout)[:, 0]
+    def work(queries: QueryBatch) -> Influences:
+        directions = inverse.solve_rows(queries.gradients, network.layout)[:, 0]
         scores = scores_along(objective, directions, None)
         if coupling:
             scores = scores + coupling.scores(directions, None)
         # Each candidate's gradient comes weighted by one over their number.
         scores = scores * weights * (-len(candidates) / len(fit.objective.rows))
         reasons = {NO_GRADIENT: ~scores.isfinite().all(1)}
-        reasons |= {UNSEEN: inverse.unseen(posed.gradients.flat()[:, 0])} if inverse.singular else {}
-        undefined, (scores,) = marked(reasons, np.arange(len(posed)), scores)
+        reasons |= {UNSEEN: inverse.unseen(queries.gradients.flat()[:, 0])} if inverse.singular else {}
+        undefined, (scores,) = marked(reasons, np.arange(len(queries)), scores)
         if novel.any():
-            undefined = dict.fromkeys(range(len(posed)), _FIRST_OF_ITS_KIND) | undefined
+            undefined = dict.fromkeys(range(len(queries)), _FIRST_OF_ITS_KIND) | undefined
         found = to_host(scores.masked_fill(novel, torch.nan)).astype(np.float64)
-        targets = None if posed.targets is None else to_host(posed.targets)
+        targets = None if queries.targets is None else to_host(queries.targets)
         return Influences(
-            posed.values.tolist(), targets, None, found, [len(candidates)] * len(posed), None, None, undefined
+            queries.values.tolist(), targets, None, found, [len(candidates)] * len(queries), None, None, undefined
         )
 
     return question.map(work, network.theta.itemsize * (3 * len(network.theta) + 4 * len(candidates)))

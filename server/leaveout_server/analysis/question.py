@@ -8,12 +8,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from leaveout.errors import InvalidArgument, listing
+from leaveout.wire.errors import InvalidArgument, listing
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.graph.measures import Margin, Measure, Output, TagMargin, predicted_classes
-from leaveout_server.graph.network import Network, as_gradients, backward
-from leaveout_server.graph.rows import Batch, Rows
-from leaveout_server.graph.terms import Gradients
+from leaveout_server.backends.graph.network import Network
+from leaveout_server.model.autograd import backward
+from leaveout_server.model.gradients import Gradients
+from leaveout_server.model.layout import as_gradients
+from leaveout_server.model.measures import Margin, Measure, Output, TagMargin, predicted_classes
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.rows import Rows
 
 T = TypeVar("T")
 
@@ -34,7 +37,7 @@ MeasureChoice = str | int | ParameterElement | None
 
 
 @dataclass(frozen=True)
-class Posed:
+class QueryBatch:
     """Some of a question's queries."""
 
     values: Tensor  # at the weights as given
@@ -50,7 +53,7 @@ class Question:
     name: str
     count: int
 
-    def map(self, work: Callable[[Posed], T], query_bytes: int) -> Iterator[T]:
+    def map(self, work: Callable[[QueryBatch], T], query_bytes: int) -> Iterator[T]:
         """Applies `work` to the queries in batches, allowing it `query_bytes` for each."""
         raise NotImplementedError
 
@@ -129,7 +132,7 @@ class _AboutOutputs(Question):
             batch.refuse(~values.isfinite(), f"its {self.name} is NaN or infinite")
         return values
 
-    def _pose(self, batch: Batch) -> Posed:
+    def _evaluated(self, batch: Batch) -> QueryBatch:
         engine, measure = self._engine, self._measure
         trace = engine.fit.objective.network.trace(batch)
         given = engine.given.outputs(batch) if engine.fit.at_optimum else trace.outputs
@@ -138,16 +141,16 @@ class _AboutOutputs(Question):
         values = self._finite(batch, measure.values(given, batch) if engine.fit.at_optimum else values)
         targets = batch.targets
         single = measure.needs_targets and targets is not None and targets.numel() == len(batch)
-        return Posed(
+        return QueryBatch(
             values,
             targets.reshape(-1) if targets is not None and single else None,
             gradients,
             lambda network: measure.values(network.outputs(batch), batch),
         )
 
-    def map(self, work: Callable[[Posed], T], query_bytes: int) -> Iterator[T]:
+    def map(self, work: Callable[[QueryBatch], T], query_bytes: int) -> Iterator[T]:
         row_bytes = self._engine.given.row_bytes(self._queries.first) + query_bytes
-        return self._queries.map(lambda batch: work(self._pose(batch)), row_bytes)
+        return self._queries.map(lambda batch: work(self._evaluated(batch)), row_bytes)
 
     def values_under(self, network: Network) -> Iterator[Tensor]:
         def work(batch: Batch) -> Tensor:
@@ -179,9 +182,9 @@ class _Linearised(Question):
     def __init__(self, engine: Engine, name: str, value: Tensor, gradient: Tensor, count: int) -> None:
         self._engine, self.name, self.value, self.gradient, self.count = engine, name, value, gradient, count
 
-    def map(self, work: Callable[[Posed], T], query_bytes: int) -> Iterator[T]:
+    def map(self, work: Callable[[QueryBatch], T], query_bytes: int) -> Iterator[T]:
         gradients = as_gradients(self._engine.given.layout, self.gradient[None])
-        result = work(Posed(self.value[None], None, gradients, lambda at: (at.theta @ self.gradient)[None]))
+        result = work(QueryBatch(self.value[None], None, gradients, lambda at: (at.theta @ self.gradient)[None]))
         return (result for _ in range(self.count))
 
     def values_under(self, network: Network) -> Iterator[Tensor]:

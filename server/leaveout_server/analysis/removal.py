@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.curvature.fit import Fit
-from leaveout_server.curvature.minimise import Problems, minimise
+from leaveout_server.solvers.lbfgs import Problems, minimise
 
 NO_MINIMUM = "the refit did not converge; without these rows the objective may have no minimum, so add a penalty"
 NO_SOLUTION = "conjugate gradients did not converge on the Newton step; raise the damping"

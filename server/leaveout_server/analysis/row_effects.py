@@ -10,8 +10,8 @@ from torch import Tensor
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.influence import marked, to_host
 from leaveout_server.analysis.removal import refit
-from leaveout_server.curvature.minimise import HISTORY
-from leaveout_server.graph.rows import Batch
+from leaveout_server.passes.batches import Batch
+from leaveout_server.solvers.lbfgs import HISTORY
 
 MOST_OUTPUTS = 65536
 

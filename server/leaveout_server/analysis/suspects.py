@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leaveout.errors import FailedPrecondition
+from leaveout.wire.errors import FailedPrecondition
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.held_out import hold_out, is_accurate, is_affordable, loss_changes
 from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.misfits import is_by_target, misfits
 from leaveout_server.analysis.neighbours import FLOOR, held_out_guesses
-from leaveout_server.graph.losses import CausalLanguageModel, targets_of
-from leaveout_server.graph.rows import Batch
+from leaveout_server.model.losses import CausalLanguageModel, targets_of
+from leaveout_server.passes.batches import Batch
 
 _MODEL_WEIGHTS = (1, 2, 4, 8, 100)
 _WRONG_LABELS = 0.01  # a floor under the likelihood, so that the wrong labels do not choose the weight

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leaveout.errors import FailedPrecondition, InvalidArgument
+from leaveout.wire.errors import FailedPrecondition, InvalidArgument
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.groups import Group
 from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.question import MeasureChoice, ParameterElement, Question, ask
 from leaveout_server.analysis.removal import Method
-from leaveout_server.analysis.training import Training
-from leaveout_server.graph.losses import IGNORED
-from leaveout_server.graph.rows import Chosen, Rows
+from leaveout_server.model.losses import IGNORED
+from leaveout_server.passes.batches import Chosen
+from leaveout_server.passes.rows import Rows
+from leaveout_server.training.further import Training
 
 _GROUPS, _QUERIES = 16, 32
 _MOST_GROUPS, _MOST_QUERIES = 1000, 10_000
@@ -98,7 +99,7 @@ def validate(engine: Engine, choice: MeasureChoice, queries: Rows | None, plan: 
     trained = _after_training(engine, question, training, groups) if training else None
     lines = []
     for done, group in enumerate(groups):
-        rows.pacer.pause("comparing groups", done, count)
+        rows.scheduler.pause("comparing groups", done, count)
         predicted = _changes(Group(engine, group, Method.FIRST_ORDER), question)
         lines.append([predicted, next(trained) if trained else _changes(Group(engine, group, Method.REFIT), question)])
     both = np.array(lines, np.float64)

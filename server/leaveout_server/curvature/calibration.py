@@ -16,8 +16,9 @@ from leaveout_server.curvature.ekfac import (
 )
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
-from leaveout_server.graph.rows import Batch, seeded_signs
-from leaveout_server.graph.terms import Gradients
+from leaveout_server.model.gradients import Gradients
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.seeded import seeded_signs
 
 _DEFLATED = 8
 _MOST_DEFLATED_PARAMETERS = 2**22
@@ -35,7 +36,7 @@ def calibrate(objective: Objective, inverse: KroneckerInverse, added: Tensor) ->
     products = objective.pass_products // len(rows) + size
     order = rows.sample(len(rows), in_order=False)
     sample = min(max(32, min(1024, int(4e9 // products))), -(-len(rows) // 2))
-    rows.pacer.pause("calibrating")
+    rows.scheduler.pause("calibrating")
     affordable = size <= _MOST_DEFLATED_PARAMETERS and objective.pass_products <= _MOST_DEFLATION_PRODUCTS
     # With many outputs the stiff directions are many too, and deflating a few changes nothing.
     if affordable and objective.rank <= MOST_EXACT_OUTPUTS:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
-from leaveout_server.graph.rows import Batch, Tensors
-from leaveout_server.graph.terms import Outer
+from leaveout_server.model.gradients import Outer
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.checkpoints import Tensors
 
 _OFFSET = 100
 

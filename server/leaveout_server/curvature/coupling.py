@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from leaveout_server.graph.network import backward
-from leaveout_server.graph.removed import kept
-from leaveout_server.graph.rows import Batch
+from leaveout_server.model.autograd import backward
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.removed import kept
 
 if TYPE_CHECKING:
     from leaveout_server.curvature.objective import Objective

@@ -4,19 +4,21 @@ from functools import partial
 
 from torch import Tensor
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.curvature import defaults
 from leaveout_server.curvature.calibration import calibrate
 from leaveout_server.curvature.ekfac import Bases, KroneckerInverse, eigendecompose
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.curvature.optimum import Space
+from leaveout_server.curvature.optimum import ExactCurvature
 from leaveout_server.curvature.survey import Survey
-from leaveout_server.graph.network import as_gradients
-from leaveout_server.graph.rows import Shelf
+from leaveout_server.model.layout import as_gradients
+from leaveout_server.passes.checkpoints import Checkpoints
 
 
-def damped_exact(objective: Objective, survey: Survey, space: Space, damping: float | None) -> tuple[Inverse, float]:
+def damped_exact(
+    objective: Objective, survey: Survey, space: ExactCurvature, damping: float | None
+) -> tuple[Inverse, float]:
     """The inverse, and its damping: the given one, or else the default."""
     diagonal = space.diagonal()
     if damping is None and not diagonal.any():
@@ -33,11 +35,11 @@ def damped_exact(objective: Objective, survey: Survey, space: Space, damping: fl
 
 
 def damped_kronecker(
-    objective: Objective, survey: Survey, shelf: Shelf, damping: float | None
+    objective: Objective, survey: Survey, checkpoints: Checkpoints, damping: float | None
 ) -> tuple[Inverse, float]:
     """As `damped_exact`, for EK-FAC."""
     layout = objective.network.layout
-    bases, values = eigendecompose(objective, shelf)
+    bases, values = eigendecompose(objective, checkpoints)
 
     def decompose(vector: Tensor) -> tuple[Tensor, Tensor]:
         return values, Bases.from_state(bases, layout).rotate(as_gradients(layout, vector[None])).flat()[0, 0].square()

@@ -11,7 +11,8 @@ from torch import Tensor
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
 from leaveout_server.curvature.survey import Survey
-from leaveout_server.graph.rows import Batch, seeded_normal
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.seeded import seeded_normal
 
 # The share of the curvature's trace that the damping may hide. Kronecker factors already flatten it.
 EXACT_SHARE = 0.15

@@ -8,9 +8,11 @@ from torch import Tensor
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
-from leaveout_server.graph.layout import Layout
-from leaveout_server.graph.rows import Batch, Tensors, seeded_normal
-from leaveout_server.graph.terms import Gradients, total
+from leaveout_server.model.gradients import Gradients, total
+from leaveout_server.model.layout import Layout
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.checkpoints import Tensors
+from leaveout_server.passes.seeded import seeded_normal
 
 _EPS = torch.finfo(torch.float64).eps
 

@@ -10,10 +10,10 @@ from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
 from leaveout_server.curvature.survey import refuse_bad_gradient
-from leaveout_server.graph.layout import Layer, Layout
-from leaveout_server.graph.network import as_gradients
-from leaveout_server.graph.rows import Batch, Interval, Shelf, Tensors, digest
-from leaveout_server.graph.terms import Basis, Gradients, total
+from leaveout_server.model.gradients import Basis, Gradients, total
+from leaveout_server.model.layout import Layer, Layout, as_gradients
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.checkpoints import Checkpoints, Interval, Tensors, digest
 
 # A side wider than this keeps its own axes as its basis, so memory grows with the layer and not its square.
 WIDEST_SIDE = 4200
@@ -137,7 +137,7 @@ def _squares(objective: Objective, numbers: Tensor, state: Tensors) -> list[Tens
     return objective.rows.sum(work, row_bytes, numbers, "eigenvalues", f"eigenvalue-sums:{digest(state)}")
 
 
-def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]:
+def eigendecompose(objective: Objective, checkpoints: Checkpoints) -> tuple[Tensors, Tensor]:
     """Two passes: the bases, then the mean loss's curvature along each pair of their vectors."""
     layout = objective.network.layout
     names = [
@@ -147,14 +147,14 @@ def eigendecompose(objective: Objective, shelf: Shelf) -> tuple[Tensors, Tensor]
         if rotated
     ]
 
-    state = shelf.get("bases") or {}
+    state = checkpoints.get("bases") or {}
     if len(state) < len(names):
         factors, interval = _estimate(objective, _moments, _FACTOR_ROWS)[len(state) :], Interval()
         for name in names[len(state) :]:
-            objective.rows.pacer.pause("eigenvectors", len(state), len(names))
+            objective.rows.scheduler.pause("eigenvectors", len(state), len(names))
             state[name] = _eigenvectors(factors.pop(0))
             if not factors or interval.is_over():
-                shelf.put("bases", state)
+                checkpoints.put("bases", state)
                 interval = Interval()
     return state, layout.join(_estimate(objective, _squares, _EIGENVALUE_ROWS, state))
 

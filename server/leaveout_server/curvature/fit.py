@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.curvature import defaults
 from leaveout_server.curvature.centring import find_centres
-from leaveout_server.curvature.conjugate_gradients import Solution, conjugate_gradients
 from leaveout_server.curvature.coupling import Coupling
 from leaveout_server.curvature.damping import damped_exact, damped_kronecker
 from leaveout_server.curvature.dense import DenseInverse
@@ -19,20 +18,21 @@ from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.optimum import (
     NO_LOSS,
-    Space,
+    ExactCurvature,
     could_have_optimum,
     descend,
     find_optimum,
-    gauss_newton_space,
+    gauss_newton_curvature,
     in_row_space,
     is_stationary,
 )
 from leaveout_server.curvature.penalty import Guess, guess_penalties
 from leaveout_server.curvature.row_space import RowSpaceInverse
 from leaveout_server.curvature.survey import Survey, take_survey
-from leaveout_server.graph.losses import Softened
-from leaveout_server.graph.rows import Shelf, Tensors, digest, shelved
-from leaveout_server.graph.sums import Linearised
+from leaveout_server.model.losses import Softened
+from leaveout_server.model.sums import Linearised
+from leaveout_server.passes.checkpoints import Checkpoints, Tensors, checkpointed, digest
+from leaveout_server.solvers.conjugate_gradients import Solution, conjugate_gradients
 
 # What "auto" will spend on exact curvature, in multiplications. A linear model is worth more: it has
 # an optimum to find, and with it answers that match real refits.
@@ -145,12 +145,14 @@ def exact_is_affordable(objective: Objective, budget: int) -> bool:
     return cost <= _EXACT_BUDGET and exact_bytes(objective) <= _EXACT_BYTES
 
 
-def load_or_fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
+def load_or_fit(objective: Objective, settings: Settings, checkpoints: Checkpoints) -> Fit:
     """`objective` is at the given weights, without its penalty."""
-    state = shelved(
-        shelf, f"{'exact' if settings.exact else 'ekfac'}:curvature", lambda: _fit(objective, settings, shelf).state()
+    state = checkpointed(
+        checkpoints,
+        f"{'exact' if settings.exact else 'ekfac'}:curvature",
+        lambda: _fit(objective, settings, checkpoints).state(),
     )
-    shelf.drop("bases")
+    checkpoints.drop("bases")
     return restored(objective, settings.exact, state)
 
 
@@ -190,11 +192,11 @@ def softened(objective: Objective, temperature: float) -> Objective:
     return objective if temperature == 1 else replace(objective, loss=Softened(objective.loss, temperature))
 
 
-def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
+def _fit(objective: Objective, settings: Settings, checkpoints: Checkpoints) -> Fit:
     objective = objective.linearised(coupled=settings.solved or (settings.exact and settings.damping is None))
     survey = take_survey(objective, slopes=settings.exact or objective.pass_products <= _MOST_SURVEYED_PRODUCTS)
     guesses = guess_penalties(objective.network, survey) if settings.l2 is None else [Guess(dict(settings.l2), True)]
-    space = functools.cache(lambda: gauss_newton_space(objective))
+    space = functools.cache(lambda: gauss_newton_curvature(objective))
     if settings.exact and settings.damping is None:
         for guess in guesses:
             if fit := _at_optimum(objective, survey, space, guess.l2, settings.solved):
@@ -211,16 +213,16 @@ def _fit(objective: Objective, settings: Settings, shelf: Shelf) -> Fit:
     settled = defaults.is_settled(proximal, survey)
     if settings.damping is None and (temperature := defaults.default_temperature(proximal, survey)) != 1:
         proximal = softened(proximal, temperature)
-        space = functools.cache(lambda: gauss_newton_space(proximal))
+        space = functools.cache(lambda: gauss_newton_curvature(proximal))
     if settings.exact:
         inverse, damping = damped_exact(proximal, survey, space(), settings.damping)
     else:
-        inverse, damping = damped_kronecker(proximal, survey, shelf, settings.damping)
+        inverse, damping = damped_kronecker(proximal, survey, checkpoints, settings.damping)
     return Fit(proximal, inverse, l2, damping, None, settled)
 
 
 def _at_optimum(
-    objective: Objective, survey: Survey, space: Callable[[], Space], l2: Mapping[str, float], solved: bool
+    objective: Objective, survey: Survey, space: Callable[[], ExactCurvature], l2: Mapping[str, float], solved: bool
 ) -> Fit | None:
     objective = _penalised(objective, l2)
     if not could_have_optimum(objective):
@@ -228,8 +230,8 @@ def _at_optimum(
     if centres := find_centres(objective, l2):
         objective = replace(objective, network=objective.network.centred(centres)).linearised()
         survey = take_survey(objective, slopes=True)
-    curvature = gauss_newton_space(objective) if centres else space()
-    objective.rows.pacer.pause("looking for the optimum")
+    curvature = gauss_newton_curvature(objective) if centres else space()
+    objective.rows.scheduler.pause("looking for the optimum")
     if optimum := find_optimum(objective, survey, curvature):
         return Fit(optimum.objective, optimum.inverse, l2, 0.0, optimum.distance)
     if not solved:

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from leaveout_server.graph.layout import Layout
-from leaveout_server.graph.rows import Tensors
-from leaveout_server.graph.terms import Gradients
+from leaveout_server.model.gradients import Gradients
+from leaveout_server.model.layout import Layout
+from leaveout_server.passes.checkpoints import Tensors
 
 
 class Inverse:

@@ -6,20 +6,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
+from leaveout_server.backends.graph.network import Network
 from leaveout_server.curvature.coupling import Coupling, couple, evaluate
-from leaveout_server.curvature.sharing import Team, summed
-from leaveout_server.graph.losses import Loss
-from leaveout_server.graph.network import Network, backward
-from leaveout_server.graph.removed import kept
-from leaveout_server.graph.rows import Batch, Rows, seeded_signs
-from leaveout_server.graph.sums import Linearised, Sums
-from leaveout_server.graph.terms import Gradients
-
-
-def by_row(values: Tensor, like: Tensor) -> Tensor:
-    """One value for each row, shaped to multiply `like`."""
-    return values.reshape(len(values), *[1] * (like.ndim - 1))
+from leaveout_server.curvature.sharing import RankGroup, summed
+from leaveout_server.model.autograd import backward, by_row
+from leaveout_server.model.gradients import Gradients
+from leaveout_server.model.losses import Loss
+from leaveout_server.model.sums import Linearised, Sums
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.removed import kept
+from leaveout_server.passes.rows import Rows
+from leaveout_server.passes.seeded import seeded_signs
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Objective:
     loss: Loss
     rows: Rows
     l2: Tensor
-    team: Team | None = None  # the ranks that share its passes, if there are several
+    ranks: RankGroup | None = None  # the ranks that share its passes, if there are several
     sums: Sums | None = None  # the loss of all rows together, if removing one changes what the others count for
     coupling: Coupling | None = None
 

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leaveout_server.curvature.conjugate_gradients import conjugate_gradients
 from leaveout_server.curvature.dense import ParameterSpace
 from leaveout_server.curvature.inverse import Inverse
-from leaveout_server.curvature.minimise import Problems, minimise
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.row_space import RowSpace
 from leaveout_server.curvature.sharing import joined
 from leaveout_server.curvature.survey import Survey, take_survey
-from leaveout_server.graph.rows import Batch, seeded_normal
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.seeded import seeded_normal
+from leaveout_server.solvers.conjugate_gradients import conjugate_gradients
+from leaveout_server.solvers.lbfgs import Problems, minimise
 
 # How far the outputs may move, as a root mean square: in nats for logits and log means, else as a
 # share of their spread.
@@ -27,7 +28,7 @@ _MOST_HESSIAN_PARAMETERS = 8192
 _MOST_DESCENTS, _PROBING_STEPS = 12, 10
 NO_LOSS = 1e-6  # a classifier with less has separated its classes
 
-Space = ParameterSpace | RowSpace
+ExactCurvature = ParameterSpace | RowSpace
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Optimum:
     distance: float
 
 
-def gauss_newton_space(objective: Objective) -> Space:
+def gauss_newton_curvature(objective: Objective) -> ExactCurvature:
     if in_row_space(len(objective.rows) * objective.rank, len(objective.theta)):
         return RowSpace(objective)
     return ParameterSpace.gauss_newton(objective)
@@ -66,7 +67,7 @@ def _minimised(
     return objective.at(minimum), bool(reached)
 
 
-def is_stationary(objective: Objective, survey: Survey, space: Space) -> bool:
+def is_stationary(objective: Objective, survey: Survey, space: ExactCurvature) -> bool:
     """Whether Newton's step hardly moves the training outputs."""
     assert survey.gradient is not None
     if (solver := space.rough_solver(objective.l2)) is None:
@@ -75,15 +76,15 @@ def is_stationary(objective: Objective, survey: Survey, space: Space) -> bool:
     return _movement(objective, objective.theta - step).typical <= _bound(objective, survey)
 
 
-def descend(objective: Objective, survey: Survey, space: Space) -> tuple[Optimum | None, float]:
+def descend(objective: Objective, survey: Survey, space: ExactCurvature) -> tuple[Optimum | None, float]:
     """Follows a convex objective to its minimum, however far. Also returns the mean loss where that ended."""
     there = objective
     for _ in range(_MOST_DESCENTS):
-        objective.rows.pacer.pause("looking for the optimum")
+        objective.rows.scheduler.pause("looking for the optimum")
         if (solver := space.rough_solver(objective.l2)) is None:
             break
         there = _minimised(there, solver, 1e-4, 25)[0].linearised()
-        survey, space = take_survey(there, slopes=True), gauss_newton_space(there)
+        survey, space = take_survey(there, slopes=True), gauss_newton_curvature(there)
         if optimum := find_optimum(there, survey, space):
             return replace(optimum, distance=_movement(objective, optimum.objective.theta).largest), survey.mean_loss
         if survey.mean_loss < NO_LOSS and objective.loss.has_logits and not objective.l2.any():
@@ -91,7 +92,7 @@ def descend(objective: Objective, survey: Survey, space: Space) -> tuple[Optimum
     return None, survey.mean_loss
 
 
-def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum | None:
+def find_optimum(objective: Objective, survey: Survey, space: ExactCurvature) -> Optimum | None:
     """`space` is the Gauss-Newton matrix at the given weights."""
     assert survey.gradient is not None and survey.noise is not None
     theta, l2, loss = objective.theta, objective.l2, objective.loss
@@ -124,7 +125,7 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
         there = there.linearised()
         if not (loss.quadratic and objective.network.is_linear):
             del space, solver
-            space = ParameterSpace.hessian(there) if needs_hessian else gauss_newton_space(there)
+            space = ParameterSpace.hessian(there) if needs_hessian else gauss_newton_curvature(there)
     inverse = space.inverse(l2)
     # A row's gradient outside the curvature's range is a slope that nothing curves back up, as in an L1 loss.
     if inverse is None or (not needs_hessian and inverse.unseen(survey.noise[None])):
@@ -136,7 +137,9 @@ def find_optimum(objective: Objective, survey: Survey, space: Space) -> Optimum 
     return Optimum(there.at(polished), inverse, _movement(objective, polished).largest)
 
 
-def _curves_down(objective: Objective, space: Space, solver: Callable[[Tensor], Tensor], gradient: Tensor) -> bool:
+def _curves_down(
+    objective: Objective, space: ExactCurvature, solver: Callable[[Tensor], Tensor], gradient: Tensor
+) -> bool:
     """Most networks show negative curvature within a few Hessian products, which spares forming the whole matrix."""
     added = objective.l2 + 1e-6 * space.diagonal()
     found = conjugate_gradients(lambda x, _: objective.hessian_product(x) + added * x, solver, gradient, _PROBING_STEPS)

@@ -12,7 +12,7 @@ from torch import Tensor
 from leaveout_server.curvature.dense import DenseInverse, pseudo_inverse, rank_threshold
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph.rows import Tensors
+from leaveout_server.passes.checkpoints import Tensors
 
 
 class LowRankInverse(Inverse):
@@ -87,7 +87,7 @@ class RowSpace:
 
     def __init__(self, objective: Objective) -> None:
         rank, size = objective.rank, len(objective.theta)
-        self._pacer = objective.rows.pacer
+        self._pacer = objective.rows.scheduler
         self._roots = objective.theta.new_empty(len(objective.rows) * rank, size)
         filled = 0
         for part in objective.rows.map(

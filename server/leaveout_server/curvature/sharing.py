@@ -17,7 +17,7 @@ Pass = Callable[Concatenate[Any, P], list[Tensor]]  # its first argument is an O
 PASSES: dict[str, Callable[..., list[Tensor]]] = {}
 
 
-class Team(Protocol):
+class RankGroup(Protocol):
     def run(self, name: str, objective: Any, arguments: Sequence[Any], summed: bool) -> list[list[Tensor]]:
         """Each rank's results; or, if they are `summed`, their one sum. A rank without rows for it gives []."""
 
@@ -29,9 +29,9 @@ def _shared(function: Pass[P], summed: bool) -> Pass[P]:
     @functools.wraps(function)
     def run(objective: Any, /, *arguments: P.args, **keywords: P.kwargs) -> list[Tensor]:
         assert not keywords
-        if objective.team is None:
+        if objective.ranks is None:
             return function(objective, *arguments, **keywords)
-        results = objective.team.run(name, replace(objective, team=None), arguments, summed)
+        results = objective.ranks.run(name, replace(objective, ranks=None), arguments, summed)
         return results[0] if summed else [torch.cat(parts) for parts in zip(*filter(None, results), strict=True)]
 
     return run

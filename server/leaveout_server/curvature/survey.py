@@ -7,8 +7,9 @@ from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
-from leaveout_server.graph.network import backward
-from leaveout_server.graph.rows import Batch, seeded_signs
+from leaveout_server.model.autograd import backward
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.seeded import seeded_signs
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph.terms import Gradients
 from leaveout_server.index.largest import largest
-from leaveout_server.index.tables import Space, Tables
+from leaveout_server.index.tables import IndexStorage, Tables
+from leaveout_server.model.gradients import Gradients
 
 
 class Select(Enum):
@@ -46,7 +46,7 @@ class Index:
     def row_bytes(objective: Objective) -> int:
         raise NotImplementedError
 
-    def __init__(self, fit: Fit, space: Space) -> None:
+    def __init__(self, fit: Fit, storage: IndexStorage) -> None:
         raise NotImplementedError
 
     @property

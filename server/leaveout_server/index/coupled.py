@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from leaveout_server.curvature.fit import Fit
-from leaveout_server.graph.terms import Gradients
 from leaveout_server.index.base import Index
+from leaveout_server.model.gradients import Gradients
 
 
 class CoupledIndex(Index):

@@ -9,16 +9,17 @@ from torch import Tensor
 from leaveout_server.curvature.ekfac import KroneckerInverse
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph.rows import Batch, seeded_normal
-from leaveout_server.graph.terms import Gradients, Outer, Term, Whole, total
 from leaveout_server.index.base import Index, Select, Top
-from leaveout_server.index.shortlist import Caution, shortlisted_top
-from leaveout_server.index.tables import Space, Tables, product
+from leaveout_server.index.shortlist import StoppingRule, shortlisted_top
+from leaveout_server.index.tables import IndexStorage, Tables, product
+from leaveout_server.model.gradients import Gradients, Outer, Term, Whole, total
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.seeded import seeded_normal
 
 _RANK = 6
 _BLOCK_ELEMENTS = 2**20
 # Rescoring is cheap here, and the errors have heavy tails.
-_CAUTION = Caution(first=20, growth=1, chance=torch.sigmoid, misses=1e-5)
+_STOPPING_RULE = StoppingRule(first=20, growth=1, chance=torch.sigmoid, misses=1e-5)
 
 
 def _low_rank(reciprocals: Tensor, eigenvalues: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,7 +50,7 @@ class FactoredIndex(Index):
         pairs = zip(objective.network.layout.layers, _single(objective), strict=True)
         return objective.theta.itemsize * sum(x.outputs + x.inputs if single else x.size for x, single in pairs)
 
-    def __init__(self, fit: Fit, space: Space) -> None:
+    def __init__(self, fit: Fit, storage: IndexStorage) -> None:
         objective, inverse = self._objective, self._inverse = fit.objective, fit.inverse
         self._single, kept = _single(objective), self.row_bytes(objective)
         worthwhile = objective.theta.nbytes > 2 * _RANK * kept
@@ -65,7 +66,7 @@ class FactoredIndex(Index):
                 parts += [self._kronecker.deflated_parts(rotated)[:, 0], sizes[:, 0]]
             return parts
 
-        self.tables = Tables(fit, space, self.kind, work, objective.dot_bytes(1, 8) + 2 * kept, kept)
+        self.tables = Tables(fit, storage, self.kind, work, objective.dot_bytes(1, 8) + 2 * kept, kept)
         if self._kronecker and self.tables.complete:
             self._sizes = self.tables.held[-1]
             layers = zip(self._kronecker.reciprocals, self._kronecker.eigenvalues, self._single, strict=True)
@@ -120,7 +121,7 @@ class FactoredIndex(Index):
             return total([shared[which[:, None], places], *(part.exact(held, which, rows) for part in products)])
 
         sizes = self._sizes if numbers is None else self._sizes[numbers]
-        return shortlisted_top(rough, sizes, rescore, count, select, _CAUTION)
+        return shortlisted_top(rough, sizes, rescore, count, select, _STOPPING_RULE)
 
 
 class _Product:

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import joined
-from leaveout_server.graph.rows import Batch
+from leaveout_server.passes.batches import Batch
 
 
 def scores_along(objective: Objective, directions: Tensor, candidates: Tensor | None) -> Tensor:
     """The product of each row's gradient with each of [q, parameters]: [q, candidates]."""
     places, scores = _own_scores(objective, directions, candidates)
-    return (scores if objective.team is None else scores[places.argsort().to(scores.device)]).mT
+    return (scores if objective.ranks is None else scores[places.argsort().to(scores.device)]).mT
 
 
 @joined

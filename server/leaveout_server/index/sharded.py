@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leaveout_server.graph.terms import Gradients
 from leaveout_server.index.base import Index, Select, Top, top_of
+from leaveout_server.model.gradients import Gradients
 
 
 def scan_part(

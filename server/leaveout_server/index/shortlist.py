@@ -12,7 +12,7 @@ from leaveout_server.index.largest import largest
 
 
 @dataclass(frozen=True)
-class Caution:
+class StoppingRule:
     """How a shortlist starts, grows and stops."""
 
     first: int  # its least length beyond the rows asked for
@@ -27,7 +27,7 @@ def shortlisted_top(
     rescore: Callable[[Tensor, Tensor], Tensor],
     count: int,
     select: Select,
-    caution: Caution,
+    rule: StoppingRule,
 ) -> Top:
     """`rough` is [queries, candidates], and its errors are taken to grow with each candidate's entry in `sizes`.
     `rescore` takes the positions of some queries and, for each, those of some candidates.
@@ -35,7 +35,7 @@ def shortlisted_top(
     queries, pool = rough.shape
     merits, sizes = select.merit(rough).nan_to_num(0, 0, 0), sizes.clamp_min(1e-6 * sizes.max() + 1e-30)
     which = torch.arange(queries, device=rough.device)
-    places = largest(merits, min(pool, count + max(caution.first, count // 2)))
+    places = largest(merits, min(pool, count + max(rule.first, count // 2)))
     scores, found = rescore(which, places), None
     while True:
         merit, order = select.merit(scores).topk(count, dim=1)
@@ -46,11 +46,11 @@ def shortlisted_top(
         promise = ((merits - merit[:, -1:]) / (sizes * spread)).nan_to_num_(-1e30, 1e30, -1e30)
         promise.scatter_(1, places, -torch.inf)
         # The floor keeps clear of slow, denormal numbers.
-        doubtful = (caution.chance(promise.clamp_min(-40)).sum(1) > caution.misses * count).nonzero()[:, 0]
+        doubtful = (rule.chance(promise.clamp_min(-40)).sum(1) > rule.misses * count).nonzero()[:, 0]
         if not len(doubtful) or places.shape[1] == pool:
             return found
         which, places, scores, rough, merits = (x[doubtful] for x in (which, places, scores, rough, merits))
-        more = min(math.ceil(caution.growth * places.shape[1]), pool - places.shape[1])
+        more = min(math.ceil(rule.growth * places.shape[1]), pool - places.shape[1])
         fresh = largest(promise[doubtful], more)
         places, scores = torch.cat([places, fresh], 1), torch.cat([scores, rescore(which, fresh)], 1)
 

@@ -15,21 +15,23 @@ from torch import Tensor
 from leaveout_server.curvature.ekfac import KroneckerInverse
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph.network import as_gradients
-from leaveout_server.graph.precision import rough_products
-from leaveout_server.graph.rows import Batch, seeded_signs, shelved
-from leaveout_server.graph.terms import Gradients, Term, total
 from leaveout_server.index.base import Index, Select, Top, top_of
 from leaveout_server.index.live import scores_along
-from leaveout_server.index.shortlist import Caution, shortlisted_top
-from leaveout_server.index.tables import Space, Tables
+from leaveout_server.index.shortlist import StoppingRule, shortlisted_top
+from leaveout_server.index.tables import IndexStorage, Tables
+from leaveout_server.model.gradients import Gradients, Term, total
+from leaveout_server.model.layout import as_gradients
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.checkpoints import checkpointed
+from leaveout_server.passes.precision import rough_products
+from leaveout_server.passes.seeded import seeded_signs
 
 # The buckets are a cube, which is rotated one axis at a time. This side makes a row 54,876 bytes.
 _LONGEST_SIDE = 76
 _HOST_STEP_BYTES = 2**19  # stays in the processor's cache
 _STEP_BYTES = 2**25
 # The errors are close to normal. It aims to miss 2% of the top rows at most.
-_CAUTION = Caution(first=10, growth=0.5, chance=lambda z: torch.special.ndtr(z / 1.1), misses=0.02)
+_STOPPING_RULE = StoppingRule(first=10, growth=0.5, chance=lambda z: torch.special.ndtr(z / 1.1), misses=0.02)
 _RECALL_TOP = 10
 
 
@@ -65,7 +67,7 @@ class SketchIndex(Index):
     def row_bytes(objective: Objective) -> int:
         return _side(objective) ** 3 // 8 + 4
 
-    def __init__(self, fit: Fit, space: Space) -> None:
+    def __init__(self, fit: Fit, storage: IndexStorage) -> None:
         assert isinstance(fit.inverse, KroneckerInverse)
         self._objective, self._inverse = objective, inverse = fit.objective, fit.inverse
         side = _side(objective)
@@ -88,10 +90,12 @@ class SketchIndex(Index):
             return bits, lengths
 
         working = objective.row_bytes(extra=2 * self._bits)
-        self.tables = Tables(fit, space, self.kind, work, working, self.row_bytes(objective))
+        self.tables = Tables(fit, storage, self.kind, work, working, self.row_bytes(objective))
         self._lengths = self.tables.scan(lambda tables: tables[1], None, len(objective.rows))
-        if not space.first_row:  # one rank's rows are sample enough
-            self.recall = float(shelved(space.shelf, f"recall:{fit.digest}", self._measure_recall)["recall"])
+        if not storage.first_row:  # one rank's rows are sample enough
+            self.recall = float(
+                checkpointed(storage.checkpoints, f"recall:{fit.digest}", self._measure_recall)["recall"]
+            )
 
     @property
     def device_bytes(self) -> int:
@@ -128,7 +132,7 @@ class SketchIndex(Index):
 
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
         numbers = self._objective.rows.numbers() if candidates is None else candidates
-        if len(numbers) <= 2 * (count + _CAUTION.first):
+        if len(numbers) <= 2 * (count + _STOPPING_RULE.first):
             return super().top(queries, candidates, count, select)
         rough, directions = self._rough(queries, candidates)
 
@@ -136,18 +140,20 @@ class SketchIndex(Index):
             pairs = zip(which.tolist(), places.cpu(), strict=True)
             return torch.cat([scores_along(self._objective, directions[q, None], numbers[at]) for q, at in pairs])
 
-        return shortlisted_top(rough, self._lengths[numbers.to(rough.device)], rescore, count, select, _CAUTION)
+        return shortlisted_top(rough, self._lengths[numbers.to(rough.device)], rescore, count, select, _STOPPING_RULE)
 
     def _measure_recall(self) -> dict[str, Tensor]:
         """A few training rows ask about a sample of the others, by the shortlist and by scoring them all."""
         objective = self._objective
-        objective.rows.pacer.pause("measuring recall")
+        objective.rows.scheduler.pause("measuring recall")
         asking = max(1, min(8, 2**26 // len(objective.theta), objective.rows.largest_batch, len(objective.rows) // 2))
         chosen = objective.rows.sample(asking + min(1024, max(128, len(objective.rows) // 8)), in_order=False)
         pool = chosen[asking:].sort().values
         rough, directions = self._rough(objective.row_gradients(objective.rows.source.take(chosen[:asking])), pool)
         exact, count = scores_along(objective, directions, pool), min(_RECALL_TOP, len(pool))
         lengths = self._lengths[pool.to(exact.device)]
-        found = shortlisted_top(rough, lengths, lambda q, at: exact[q[:, None], at], count, Select.MAGNITUDE, _CAUTION)
+        found = shortlisted_top(
+            rough, lengths, lambda q, at: exact[q[:, None], at], count, Select.MAGNITUDE, _STOPPING_RULE
+        )
         least = top_of(exact, count, Select.MAGNITUDE).scores[:, -1:].abs()
         return {"recall": (found.scores.abs() >= least).double().mean()}

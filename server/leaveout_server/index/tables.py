@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from leaveout_server.curvature.fit import Fit
-from leaveout_server.graph.precision import thin_products
-from leaveout_server.graph.rows import BLOCK_ROWS, Shelf, Tensors, Work, shelved
+from leaveout_server.passes.checkpoints import Checkpoints, Tensors, checkpointed
+from leaveout_server.passes.precision import thin_products
+from leaveout_server.passes.rows import BLOCK_ROWS, Work
 
-_CHUNK_BYTES = 8 * 2**20  # a chunk is copied several times on its way to the shelf
+_CHUNK_BYTES = 8 * 2**20  # a chunk is copied several times on its way to the checkpoints
 _SHORT_ROW = 4096
 _SHARES, _FEWEST_SHARED_ROWS = 16, 256
 
 
 @dataclass(frozen=True)
-class Space:
-    """Where an index may live. What fits on neither the device nor the host is read from the shelf for each scan."""
+class IndexStorage:
+    """Where an index may live. What fits on neither the device nor the host is read from the cache for each scan."""
 
-    shelf: Shelf
+    checkpoints: Checkpoints
     device_bytes: int
     host_bytes: int
     chunk_rows: int
@@ -44,10 +45,10 @@ def shares(rows: int, chunk: int, ranks: int) -> list[range]:
 class Tables:
     """The results of `work` on every row. `kept_bytes` is their size for one row."""
 
-    def __init__(self, fit: Fit, space: Space, kind: str, work: Work, row_bytes: int, kept_bytes: int) -> None:
+    def __init__(self, fit: Fit, storage: IndexStorage, kind: str, work: Work, row_bytes: int, kept_bytes: int) -> None:
         self._rows = rows = fit.objective.rows
         self._device = fit.objective.theta.device
-        size = space.chunk_rows
+        size = storage.chunk_rows
         chunks = rows.numbers().split(size)
 
         together, ahead = max(1, min(rows.largest_batch, rows.fitting(row_bytes)) // size), dict[int, Tensors]()
@@ -65,17 +66,19 @@ class Tables:
                     ahead[place] = {str(n): part for n, part in enumerate(parts)}
                 return ahead.pop(number)
 
-            chunk = shelved(space.shelf, f"{kind}:{fit.digest}:{size}:{space.first_row // size + number}", compute)
+            chunk = checkpointed(
+                storage.checkpoints, f"{kind}:{fit.digest}:{size}:{storage.first_row // size + number}", compute
+            )
             return [chunk[str(place)] for place in range(len(chunk))]
 
-        self.complete = len(rows) * kept_bytes <= space.device_bytes
-        held = len(rows) if self.complete else space.device_bytes // kept_bytes // size * size
+        self.complete = len(rows) * kept_bytes <= storage.device_bytes
+        held = len(rows) if self.complete else storage.device_bytes // kept_bytes // size * size
         self._load, self.bytes = load, 0
         self.held: list[Tensor] = []
         self._elsewhere: dict[int, list[Tensor] | None] = {}
         for number in range(len(chunks)):
             start = number * size
-            rows.pacer.pause("index", start, len(rows))
+            rows.scheduler.pause("index", start, len(rows))
             parts = load(number)
             self.bytes += sum(part.nbytes for part in parts)
             if start < held:
@@ -83,7 +86,7 @@ class Tables:
                 for table, part in zip(self.held, parts, strict=True):
                     table[start : start + len(part)] = part
             else:
-                on_host = (start + size - held) * kept_bytes <= space.host_bytes
+                on_host = (start + size - held) * kept_bytes <= storage.host_bytes
                 self._elsewhere[number] = [part.cpu() for part in parts] if on_host else None
 
     def _segments(self) -> Iterator[Sequence[Tensor]]:
@@ -101,7 +104,7 @@ class Tables:
             # Slices spare a copy.
             blocks: Sequence[slice | Tensor] = [slice(start, start + size) for start in range(0, count, size)]
             for block in numbers.split(size) if numbers is not None and self.complete else blocks:
-                self._rows.pacer.pause()
+                self._rows.scheduler.pause()
                 results.append(work(tables if numbers is None and count <= size else [x[block] for x in tables]))
         joined = results[0] if len(results) == 1 else torch.cat(results, -1)
         return joined if numbers is None or self.complete else joined[..., numbers]

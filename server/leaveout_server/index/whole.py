@@ -4,10 +4,10 @@ from torch import Tensor
 
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph.rows import Batch
-from leaveout_server.graph.terms import Gradients
 from leaveout_server.index.base import Index
-from leaveout_server.index.tables import Space, Tables, product
+from leaveout_server.index.tables import IndexStorage, Tables, product
+from leaveout_server.model.gradients import Gradients
+from leaveout_server.passes.batches import Batch
 
 _STEP_ELEMENTS, _FEWEST_STEP_ROWS = 2**25, 512
 
@@ -19,7 +19,7 @@ class WholeIndex(Index):
     def row_bytes(objective: Objective) -> int:
         return objective.theta.nbytes
 
-    def __init__(self, fit: Fit, space: Space) -> None:
+    def __init__(self, fit: Fit, storage: IndexStorage) -> None:
         objective, inverse = fit.objective, fit.inverse
         self._rotate = inverse.rotate
 
@@ -29,7 +29,7 @@ class WholeIndex(Index):
             ]
 
         working = objective.row_bytes(extra=3 * len(objective.theta))
-        self.tables = Tables(fit, space, self.kind, work, working, self.row_bytes(objective))
+        self.tables = Tables(fit, storage, self.kind, work, working, self.row_bytes(objective))
 
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
         flat = self._rotate(queries).flat()[:, 0]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import grpc
 
-from leaveout import errors
+from leaveout.wire import errors
 
 # These change the store, probe it, or run a graph that the caller supplies.
 _WRITES = {"RegisterModel", "DeleteModel", "FindMissingBlobs", "EstimateModel"}

@@ -7,8 +7,8 @@ from typing import TypeVar
 from grpc import ServicerContext
 
 from leaveout.v1.influence_service_pb2 import Progress
-from leaveout_server.runtime.compute import BUILD_PATIENCE_SECONDS, compute_thread
 from leaveout_server.runtime.metrics import Metrics
+from leaveout_server.runtime.scheduler import BUILD_PATIENCE_SECONDS, compute_thread
 
 T = TypeVar("T")
 R = TypeVar("R")

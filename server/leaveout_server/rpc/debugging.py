@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from grpc import ServicerContext
 
-from leaveout.errors import InvalidArgument
 from leaveout.v1 import influence_service_pb2 as pb
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.analysis.flips import smallest_flip
 from leaveout_server.analysis.influence import Influences
 from leaveout_server.analysis.new_rows import score_new

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from grpc import ServicerContext
 
-from leaveout.errors import InvalidArgument
-from leaveout.notes import RowNote
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1.data_pb2 import RowSet
 from leaveout.v1.influence_service_pb2_grpc import InfluenceServiceServicer
+from leaveout.wire.errors import InvalidArgument
+from leaveout.wire.notes import RowNote
 from leaveout_server.analysis.groups import Group
 from leaveout_server.analysis.influence import Influences, Options, influence
 from leaveout_server.analysis.leave_one_out import as_model_outputs, leave_one_out

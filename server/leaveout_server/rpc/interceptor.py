@@ -13,9 +13,9 @@ from urllib.parse import quote, unquote
 import grpc
 from google.protobuf.message import DecodeError
 
-from leaveout import errors
-from leaveout.limits import RETRY_AFTER
-from leaveout_server.graph.rows import is_out_of_memory
+from leaveout.wire import errors
+from leaveout.wire.limits import RETRY_AFTER
+from leaveout_server.passes.memory import is_out_of_memory
 from leaveout_server.rpc.access import Admissions, Seat, Tokens
 from leaveout_server.runtime.metrics import Metrics
 

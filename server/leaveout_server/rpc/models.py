@@ -5,20 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 from grpc import ServicerContext
 
-from leaveout import tensors
-from leaveout.errors import InvalidArgument, ResourceExhausted
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.model_service_pb2_grpc import ModelServiceServicer
-from leaveout_server.graph.rows import BLOCK_ROWS
+from leaveout.wire import tensors
+from leaveout.wire.errors import InvalidArgument, ResourceExhausted
+from leaveout_server.passes.rows import BLOCK_ROWS
 from leaveout_server.rpc.cancellation import was_cancelled
 from leaveout_server.rpc.requests import some_rows
 from leaveout_server.rpc.responses import pieces
 from leaveout_server.runtime.catalog import Catalog
-from leaveout_server.runtime.compute import compute_thread
 from leaveout_server.runtime.device import gibibytes
 from leaveout_server.runtime.estimate import estimate
 from leaveout_server.runtime.metrics import Metrics
 from leaveout_server.runtime.records import Records
+from leaveout_server.runtime.scheduler import compute_thread
 from leaveout_server.storage.store import check_name
 
 

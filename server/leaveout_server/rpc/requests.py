@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from google.protobuf.message import Message
 
-from leaveout import tensors
-from leaveout.errors import InvalidArgument, NotFound
-from leaveout.notes import RowNote
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1.data_pb2 import Examples, RowSet
+from leaveout.wire import tensors
+from leaveout.wire.errors import InvalidArgument, NotFound
+from leaveout.wire.notes import RowNote
 from leaveout_server.analysis.influence import Options
 from leaveout_server.analysis.question import MeasureChoice, ParameterElement, Question, ask
 from leaveout_server.analysis.removal import Method

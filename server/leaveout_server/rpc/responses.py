@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from leaveout import tensors
-from leaveout.notes import RowNote, summary
 from leaveout.v1 import influence_service_pb2 as pb
+from leaveout.wire import tensors
+from leaveout.wire.notes import RowNote, summary
 from leaveout_server.analysis.flips import Flip
 from leaveout_server.analysis.groups import GroupEffects
 from leaveout_server.analysis.influence import Influences

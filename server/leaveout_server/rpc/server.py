@@ -15,20 +15,20 @@ import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from leaveout.errors import InvalidArgument, Unavailable
-from leaveout.limits import LARGEST_REQUEST_BYTES
 from leaveout.v1 import influence_service_pb2_grpc, model_service_pb2_grpc
+from leaveout.wire.errors import InvalidArgument, Unavailable
+from leaveout.wire.limits import LARGEST_REQUEST_BYTES
+from leaveout_server.distributed.leader import Leader
+from leaveout_server.distributed.world import World, place_on_node, world_size
 from leaveout_server.rpc.access import Tokens
 from leaveout_server.rpc.influence import InfluenceService
 from leaveout_server.rpc.interceptor import Interceptor
 from leaveout_server.rpc.models import ModelService
 from leaveout_server.runtime.catalog import Catalog
+from leaveout_server.runtime.checkpoints import key_of
 from leaveout_server.runtime.device import choose_device, host_bytes
+from leaveout_server.runtime.follower import Follower
 from leaveout_server.runtime.metrics import Metrics
-from leaveout_server.runtime.ranks.follower import Follower
-from leaveout_server.runtime.ranks.leader import Leader
-from leaveout_server.runtime.ranks.world import World, place_on_node, world_size
-from leaveout_server.runtime.shelf import key_of
 from leaveout_server.runtime.upkeep import Upkeep
 from leaveout_server.storage.cache import Cache
 from leaveout_server.storage.disk_cache import DiskCache

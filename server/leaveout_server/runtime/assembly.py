@@ -6,18 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leaveout.errors import InvalidArgument
-from leaveout.rows import LABELS, MASK
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.graph_pb2 import Graph
+from leaveout.wire.errors import InvalidArgument
+from leaveout.wire.rows import LABELS, MASK
+from leaveout_server.backends.graph.functions import CustomLoss, CustomSums, RowFunction, link_of
+from leaveout_server.backends.graph.layers import only_multiplied
+from leaveout_server.backends.graph.network import Network
+from leaveout_server.backends.graph.program import Program
 from leaveout_server.curvature.fit import exact_is_affordable
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph import losses
-from leaveout_server.graph.layout import only_multiplied
-from leaveout_server.graph.network import Network
-from leaveout_server.graph.program import Program
-from leaveout_server.graph.rows import Rows
-from leaveout_server.graph.sums import CustomSums, Reweighted, Sums
+from leaveout_server.model import losses
+from leaveout_server.model.sums import Reweighted, Sums
+from leaveout_server.passes.rows import Rows
 
 # Each takes the inputs' positions by name.
 _LOSSES: dict[int, Callable[[Mapping[str, int]], losses.Loss]] = {
@@ -32,7 +33,7 @@ _LOSSES: dict[int, Callable[[Mapping[str, int]], losses.Loss]] = {
 
 class Assembly(NamedTuple):
     objective: Objective  # without its penalty
-    measures: Mapping[str, losses.RowFunction]
+    measures: Mapping[str, RowFunction]
     link: losses.Link
 
 
@@ -58,17 +59,17 @@ def assemble(
     network = Network(model, weights, list(spec.parameters))
     if not network.used:
         raise InvalidArgument("the model's output depends on none of the scored parameters; choose others")
-    link = losses.Link(program(spec.link, 1) if spec.HasField("link") else None)
+    link = link_of(program(spec.link, 1) if spec.HasField("link") else None)
     loss: losses.Loss
     if spec.loss.HasField("graph"):
-        loss = losses.CustomLoss(program(spec.loss.graph), weights, link)
+        loss = CustomLoss(program(spec.loss.graph), weights, link)
     else:
         loss = _LOSSES[spec.loss.name]({given.name: place for place, given in enumerate(spec.inputs)})
-    measures = {name: losses.RowFunction(program(graph), weights, link) for name, graph in spec.measures.items()}
+    measures = {name: RowFunction(program(graph), weights, link) for name, graph in spec.measures.items()}
     sums: Sums | None = None
     if spec.loss.HasField("sums"):
         given = spec.loss.sums
-        terms = losses.RowFunction(program(given.terms, 3), weights, link)
+        terms = RowFunction(program(given.terms, 3), weights, link)
         sums = CustomSums(
             terms, program(given.value, 1), weights, given.count, given.depth, batch_rows(spec, len(rows))
         )

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from leaveout_server.analysis.influence import Influences, Options, influence
 from leaveout_server.analysis.question import MeasureChoice, ask
 from leaveout_server.runtime.build import Served
-from leaveout_server.runtime.compute import compute_thread
 from leaveout_server.runtime.metrics import Metrics
+from leaveout_server.runtime.scheduler import compute_thread
 from leaveout_server.storage.blocks import Block
 
 _MOST_OWN_QUERIES = 16

@@ -1,4 +1,4 @@
-"""Takes a stored version to an Engine, computing only what the shelf does not hold."""
+"""Takes a stored version to an Engine, computing only what the checkpoints does not hold."""
 
 import functools
 from collections.abc import Callable
@@ -7,29 +7,30 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from leaveout import tensors
-from leaveout.errors import InvalidArgument, ResourceExhausted
-from leaveout.rows import MASK
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import REGIME_OPTIMUM, REGIME_PROXIMAL
+from leaveout.wire import tensors
+from leaveout.wire.errors import InvalidArgument, ResourceExhausted
+from leaveout.wire.rows import MASK
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.curvature.fit import Fit, Settings, load_or_fit
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph import losses
-from leaveout_server.graph.checks import largest_batch
-from leaveout_server.graph.rows import Rows, Shelf
+from leaveout_server.distributed.leader import Leader
 from leaveout_server.index.base import Index
-from leaveout_server.index.choice import INDEXES, choose_index
 from leaveout_server.index.coupled import CoupledIndex
-from leaveout_server.index.tables import Space, chunk_rows, shares
+from leaveout_server.index.kinds import INDEXES, choose_index
+from leaveout_server.index.tables import IndexStorage, chunk_rows, shares
+from leaveout_server.model import losses
+from leaveout_server.model.checks import largest_batch
+from leaveout_server.passes.checkpoints import Checkpoints
+from leaveout_server.passes.rows import Rows
 from leaveout_server.runtime.assembly import Assembly, assemble, loss_scale, with_curvature
-from leaveout_server.runtime.compute import compute_thread
+from leaveout_server.runtime.checkpoints import CacheCheckpoints
 from leaveout_server.runtime.contents import Contents
 from leaveout_server.runtime.device import Device
 from leaveout_server.runtime.estimate import build_bytes, refusal
 from leaveout_server.runtime.metrics import Metrics
-from leaveout_server.runtime.ranks.leader import Leader
-from leaveout_server.runtime.shelf import CacheShelf
+from leaveout_server.runtime.scheduler import compute_thread
 from leaveout_server.storage.blocks import Block, BlockRows
 from leaveout_server.storage.store import Key
 
@@ -47,10 +48,10 @@ class Served:
         return objective.rows.over(BlockRows(blocks, None, noun, objective.theta.dtype, objective.theta.device))
 
 
-def assembled(contents: Contents, shelf: Shelf, device: Device, dtype: torch.dtype) -> Assembly:
+def assembled(contents: Contents, checkpoints: Checkpoints, device: Device, dtype: torch.dtype) -> Assembly:
     padding = contents.signature.padding(per_token_targets=contents.loss == "causal_lm")
     source = BlockRows(contents.blocks, contents.row_weights, "training row", dtype, device.torch, padding)
-    rows = Rows(source, compute_thread(), device.working_bytes(), shelf=shelf)
+    rows = Rows(source, compute_thread(), device.working_bytes(), checkpoints=checkpoints)
     mean_weight = 1.0 if contents.row_weights is None else float(contents.row_weights.mean())
     assembly = assemble(contents.spec, contents.finite_weights(), rows, dtype, device.torch, device.budget, mean_weight)
     rows.working_bytes = device.working_bytes(assembly.objective.network.bytes)
@@ -59,10 +60,10 @@ def assembled(contents: Contents, shelf: Shelf, device: Device, dtype: torch.dty
 
 def index_of_share(fit: Fit, kind: type[Index], share: range, device: Device) -> Index:
     objective, rows = fit.objective, fit.objective.rows
-    assert rows.shelf
+    assert rows.checkpoints
     chunk = chunk_rows(len(rows), kind.row_bytes(objective))
-    own = replace(fit, objective=replace(objective, rows=rows.part(share), team=None))
-    return kind(own, Space(rows.shelf, device.index_bytes, device.overflow_bytes, chunk, share.start))
+    own = replace(fit, objective=replace(objective, rows=rows.part(share), ranks=None))
+    return kind(own, IndexStorage(rows.checkpoints, device.index_bytes, device.overflow_bytes, chunk, share.start))
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,13 @@ class Builder:
     make_room: Callable[[int], None]
     leader: Leader | None  # of the other ranks, if there are any
 
-    def build(self, key: Key, contents: Contents, shelf: CacheShelf, earlier: pb.ModelInfo | None) -> Served:
+    def build(
+        self, key: Key, contents: Contents, checkpoints: CacheCheckpoints, earlier: pb.ModelInfo | None
+    ) -> Served:
         """A version keeps the kinds of curvature and index of any `earlier` build, whatever this server's budget."""
         spec, device, stage = contents.spec, self.device, self.metrics.stages.labels
         with stage("load").time():
-            in_precision = functools.partial(assembled, contents, shelf, device)
+            in_precision = functools.partial(assembled, contents, checkpoints, device)
             (objective, measures, link), exact = with_curvature(
                 (earlier or spec).curvature, in_precision, device.budget
             )
@@ -94,14 +97,14 @@ class Builder:
         leader = None if spec.loss.HasField("sums") else self.leader
         ranks, count = leader.world.size if leader else 1, len(objective.rows)
         parts = shares(count, chunk_rows(count, kind.row_bytes(objective)), ranks)
-        crew = leader.crew(key, objective, exact, parts) if leader else None
-        objective = replace(objective, team=crew)
+        sharded = leader.sharded(key, objective, exact, parts) if leader else None
+        objective = replace(objective, ranks=sharded)
         with stage("curvature").time():
-            fit = load_or_fit(objective, _settings(spec, exact, count), shelf)
+            fit = load_or_fit(objective, _settings(spec, exact, count), checkpoints)
         with stage("index").time():
             self.make_room(min(device.index_bytes, len(parts[0]) * kind.row_bytes(objective)))
             build_own = functools.partial(index_of_share, fit, kind, parts[0], device)
-            index = crew.index(fit, kind.kind, build_own, shelf) if crew else build_own()
+            index = sharded.index(fit, kind.kind, build_own, checkpoints) if sharded else build_own()
         index = CoupledIndex(index, fit) if fit.objective.coupling else index
         engine = Engine(objective.network, fit, index, measures, classes, link, spec.class_weights, _tokens(contents))
         return Served(engine, contents, self._describe(key, contents, engine))
@@ -176,5 +179,5 @@ def _class_count(objective: Objective) -> int:
     if isinstance(loss, losses.BinaryCrossEntropy):
         return 2 * (shape.numel() == 1)
     labelled = row.targets is not None and row.targets.numel() == 1 and not row.targets.is_floating_point()
-    classifies = isinstance(loss, losses.CrossEntropy) or (isinstance(loss, losses.CustomLoss) and labelled)
+    classifies = isinstance(loss, losses.CrossEntropy) or (loss.name == "custom" and labelled)
     return shape[0] if classifies and shape and 1 < shape[0] == shape.numel() else 0

@@ -11,7 +11,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import TypeGuard
 
-from leaveout.errors import (
+from leaveout.v1.data_pb2 import ModelRef
+from leaveout.v1.model_service_pb2 import STATE_BUILDING, STATE_READY, ModelInfo
+from leaveout.wire.errors import (
     Aborted,
     Cancelled,
     DataLoss,
@@ -23,15 +25,13 @@ from leaveout.errors import (
     Unavailable,
     listing,
 )
-from leaveout.v1.data_pb2 import ModelRef
-from leaveout.v1.model_service_pb2 import STATE_BUILDING, STATE_READY, ModelInfo
+from leaveout_server.distributed.leader import Leader
 from leaveout_server.runtime.build import Builder, Served
-from leaveout_server.runtime.compute import BUILD_PATIENCE_SECONDS, Job, compute_thread
+from leaveout_server.runtime.checkpoints import CacheCheckpoints, prefix_of
 from leaveout_server.runtime.contents import Contents
 from leaveout_server.runtime.device import Device
 from leaveout_server.runtime.metrics import Metrics
-from leaveout_server.runtime.ranks.leader import Leader
-from leaveout_server.runtime.shelf import CacheShelf, prefix_of
+from leaveout_server.runtime.scheduler import BUILD_PATIENCE_SECONDS, Job, compute_thread
 from leaveout_server.storage.cache import Cache
 from leaveout_server.storage.store import Key, Store, Upload
 
@@ -220,14 +220,14 @@ class Catalog:
 
     def _build_anew(self, key: Key, on_trial: bool) -> Served:
         contents = self._compute.wait(self._helpers.submit(self._contents, key))
-        shelf = CacheShelf(self._cache, key, self.device.torch, self._helpers, self._metrics)
+        checkpoints = CacheCheckpoints(self._cache, key, self.device.torch, self._helpers, self._metrics)
         self._cached.add(key)
         try:
-            with shelf.building():
-                served = self._builder.build(key, contents, shelf, self.store.ready_info(key))
-                if shelf.computed:
+            with checkpoints.building():
+                served = self._builder.build(key, contents, checkpoints, self.store.ready_info(key))
+                if checkpoints.computed:
                     self._metrics.builds.inc()
-                    shelf.tidy()
+                    checkpoints.tidy()
                 if served.info != self.store.ready_info(key):
                     self._compute.wait(self._helpers.submit(self._mark_ready, key, served.info))
         except Exception as error:
@@ -237,7 +237,7 @@ class Catalog:
         self._make_room(size)
         with self._lock:
             self._loaded[key] = served, size
-        log.info("built" if shelf.computed else "loaded", extra={"fields": asdict(key)})
+        log.info("built" if checkpoints.computed else "loaded", extra={"fields": asdict(key)})
         return served
 
     def _mark_ready(self, key: Key, info: ModelInfo) -> None:

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from google.protobuf.message import DecodeError
 
-from leaveout import tensors
-from leaveout.columns import Column
-from leaveout.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, listing
-from leaveout.preparation.base import Preparer
-from leaveout.preparation.images import ImagePreparer
-from leaveout.preparation.table import TablePreparer
-from leaveout.preparation.text import TextPreparer
-from leaveout.rows import MASK
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import Tensor
 from leaveout.v1.preparation_pb2 import TableColumn, TablePreparation
-from leaveout_server.graph.program import Program
+from leaveout.wire import tensors
+from leaveout.wire.columns import Column
+from leaveout.wire.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, listing
+from leaveout.wire.preparation.base import Preparer
+from leaveout.wire.preparation.images import ImagePreparer
+from leaveout.wire.preparation.table import TablePreparer
+from leaveout.wire.preparation.text import TextPreparer
+from leaveout.wire.rows import MASK
+from leaveout_server.backends.graph.program import Program
 from leaveout_server.runtime.device import host_bytes
 from leaveout_server.runtime.examples import Signature
 from leaveout_server.storage.arrays import StoredTensors, arrays_in, rows_in

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
+from leaveout_server.distributed.world import place_on_node
 from leaveout_server.runtime import cgroups
-from leaveout_server.runtime.ranks.world import place_on_node
 
 _DRIVER_FILE = Path("/dev/nvidiactl")
 

@@ -7,19 +7,20 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from leaveout import tensors
-from leaveout.errors import InvalidArgument
 from leaveout.v1 import data_pb2
 from leaveout.v1 import model_service_pb2 as pb
+from leaveout.wire import tensors
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.curvature import ekfac
 from leaveout_server.curvature.fit import exact_bytes, exact_products
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.graph.rows import Batch, Rows
-from leaveout_server.index.choice import choose_index
+from leaveout_server.index.kinds import choose_index
+from leaveout_server.passes.batches import Batch
+from leaveout_server.passes.rows import Rows
 from leaveout_server.runtime.assembly import Assembly, assemble, with_curvature
-from leaveout_server.runtime.compute import compute_thread
 from leaveout_server.runtime.contents import check_settings
 from leaveout_server.runtime.device import Device, gibibytes
+from leaveout_server.runtime.scheduler import compute_thread
 
 _META = torch.device("meta")
 # The share of a device's matrix-product rate that builds reach.

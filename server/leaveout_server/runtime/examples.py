@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leaveout import tensors
-from leaveout.columns import Column, Pixels, Sparse
-from leaveout.errors import InvalidArgument, listing
-from leaveout.labels import ambiguous_numbers, named_numbers
-from leaveout.limits import MOST_QUERIES, MOST_ROW_ELEMENTS
-from leaveout.notes import RowNote
-from leaveout.preparation.base import Place, Preparer
-from leaveout.rows import LABELS
 from leaveout.v1.data_pb2 import Examples
 from leaveout.v1.model_service_pb2 import Input
+from leaveout.wire import tensors
+from leaveout.wire.columns import Column, Pixels, Sparse
+from leaveout.wire.errors import InvalidArgument, listing
+from leaveout.wire.labels import ambiguous_numbers, named_numbers
+from leaveout.wire.limits import MOST_QUERIES, MOST_ROW_ELEMENTS
+from leaveout.wire.notes import RowNote
+from leaveout.wire.preparation.base import Place, Preparer
+from leaveout.wire.rows import LABELS
 from leaveout_server.storage.blocks import Block, Padding
 
 _TOO_MANY = f"a request may hold {MOST_QUERIES:,} queries at most; send them in several"

@@ -6,9 +6,9 @@ import platform
 
 import torch
 
-from leaveout_server.graph.precision import use_float32, use_widest_vectors
+from leaveout_server.passes.precision import use_float32, use_widest_vectors
 from leaveout_server.runtime import cgroups
-from leaveout_server.runtime.compute import compute_thread
+from leaveout_server.runtime.scheduler import compute_thread
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # of glibc's mallopt
 

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from leaveout import tensors
-from leaveout.columns import Pixels, Sparse, Texts, objects
-from leaveout.errors import InvalidArgument, NotFound, listing
-from leaveout.preparation.images import thumbnail
-from leaveout.preparation.text import TextPreparer
-from leaveout.rows import IMAGE, TEXT
 from leaveout.v1.data_pb2 import Examples, Tensor
+from leaveout.wire import tensors
+from leaveout.wire.columns import Pixels, Sparse, Texts, objects
+from leaveout.wire.errors import InvalidArgument, NotFound, listing
+from leaveout.wire.preparation.images import thumbnail
+from leaveout.wire.preparation.text import TextPreparer
+from leaveout.wire.rows import IMAGE, TEXT
 from leaveout_server.runtime.contents import Contents
 from leaveout_server.storage.blocks import Joined
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from leaveout import blobs
-from leaveout.columns import Sparse, Texts
-from leaveout.errors import InvalidArgument, first_line
-from leaveout.rows import Rows
 from leaveout.v1.preparation_pb2 import ImagePreparation
+from leaveout.wire import blobs
+from leaveout.wire.columns import Sparse, Texts
+from leaveout.wire.errors import InvalidArgument, first_line
+from leaveout.wire.rows import Rows
 from leaveout_server.storage.blob import Blob
 
 _LONGEST_HEADER = 10**8  # the format's own limit

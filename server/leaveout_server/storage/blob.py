@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from xxhash import xxh3_64_intdigest
 
-from leaveout.errors import Aborted, DataLoss, Error, Unavailable
+from leaveout.wire.errors import Aborted, DataLoss, Error, Unavailable
 
 PAGE_BYTES = 2**14
 _SCAN_BYTES = 64 * PAGE_BYTES

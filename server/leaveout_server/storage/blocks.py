@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leaveout.columns import Column
-from leaveout_server.graph.rows import Batch
+from leaveout.wire.columns import Column
+from leaveout_server.passes.batches import Batch
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.storage.embedded import Watchdog
 
 _FOLDER_PREFIX = "leaveout-cache-"

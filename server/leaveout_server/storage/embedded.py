@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from leaveout.errors import Unavailable
+from leaveout.wire.errors import Unavailable
 
 # The shell holds the reading end of a pipe, so it also learns of a parent that was killed outright.
 _WATCHDOG = """

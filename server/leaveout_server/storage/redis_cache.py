@@ -18,7 +18,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import ClusterError, LockError, RedisClusterException
 from redis.retry import Retry
 
-from leaveout.errors import InvalidArgument
+from leaveout.wire.errors import InvalidArgument
 
 # Raise this whenever the meaning or layout of anything cached changes.
 FORMAT = 4

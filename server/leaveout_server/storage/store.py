@@ -26,8 +26,8 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from xxhash import xxh3_64_digest
 
-from leaveout.errors import Aborted, DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound
 from leaveout.v1.model_service_pb2 import STATE_READY, ModelInfo, ModelSpec
+from leaveout.wire.errors import Aborted, DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound
 from leaveout_server.storage.blob import Blob, damaged, is_intact, unreadable
 
 FORMAT = 2  # its specs have fields that the first release would ignore, and so answer wrongly

@@ -1,0 +1,1 @@
+"""Reads users' rows, in whatever form they come."""

@@ -1,0 +1,1 @@
+"""The connection, retries, and the requests and replies that pass over it."""

@@ -1,0 +1,1 @@
+"""What the server shares with the client. It imports nothing else of the client."""

@@ -1,0 +1,1 @@
+"""The ways to run a model. Each fulfils the protocols of `model`."""

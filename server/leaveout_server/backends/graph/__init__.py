@@ -1,0 +1,1 @@
+"""Runs a model that is a list of ATen operators."""

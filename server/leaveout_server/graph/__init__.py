@@ -1,1 +1,0 @@
-"""Running a registered graph: operators, losses, per-row gradients and passes over rows."""

@@ -1,0 +1,1 @@
+"""What a back end provides: outputs and per-row gradients. Also losses, measures and tasks."""

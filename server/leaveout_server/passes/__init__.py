@@ -1,0 +1,1 @@
+"""Passes over rows: batches, seeded draws and saved progress."""

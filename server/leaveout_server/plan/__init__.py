@@ -1,0 +1,1 @@
+"""Every choice of a build, made in one place."""

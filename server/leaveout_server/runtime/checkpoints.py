@@ -1,0 +1,101 @@
+"""One version's corner of the cache, as the Checkpoints that builds use."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import safetensors.numpy
+import torch
+
+from leaveout_server.passes.checkpoints import Tensors
+from leaveout_server.runtime.metrics import Metrics
+from leaveout_server.runtime.scheduler import compute_thread
+from leaveout_server.storage.cache import Cache
+from leaveout_server.storage.store import Key
+
+T = TypeVar("T")
+
+_LEASE_POLL_SECONDS, _ROOM_POLL_SECONDS = 0.25, 0.01
+
+
+def prefix_of(key: Key) -> str:
+    return f"{key.name}:{key.version}:"
+
+
+def key_of(prefix: str) -> Key:
+    return Key(*prefix.split(":")[:2])
+
+
+class CacheCheckpoints:
+    """Reads and serialises on `helpers`, so that the compute thread serves others meanwhile."""
+
+    def __init__(self, cache: Cache, key: Key, device: torch.device, helpers: Executor, metrics: Metrics) -> None:
+        self._cache, self._prefix, self._device = cache, prefix_of(key), device
+        self._helpers, self._metrics = helpers, metrics
+        self.in_use: set[str] = set()
+        self.computed = self._building = False
+        self._give_back: Callable[[], object] | None = None
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """In here, whatever is missing is computed under a lease, so that of several replicas only one does it."""
+        self._building = True
+        try:
+            yield
+        finally:
+            self._building = False
+            if self._give_back:
+                self._give_back()
+
+    def _take_lease(self) -> None:
+        compute = compute_thread()
+        while (give_back := self._aside("cache_write", lambda: self._cache.lease(self._prefix))) is None:
+            compute.sleep(_LEASE_POLL_SECONDS)
+            compute.pause("waiting for another replica's build")
+        self._give_back = give_back
+
+    def _aside(self, stage: str, action: Callable[[], T]) -> T:
+        with self._metrics.stages.labels(stage).time():
+            return compute_thread().wait(self._helpers.submit(action))
+
+    def get(self, name: str) -> Tensors | None:
+        found = self._get(name)
+        if found is None and self._building and not self._give_back:
+            self._take_lease()
+            return self._get(name)
+        return found
+
+    def _get(self, name: str) -> Tensors | None:
+        tier = self._cache.tier_of(self._prefix + name)
+        arrays = self._aside(
+            "cache_read",
+            lambda: (data := self._cache.get(self._prefix + name)) and safetensors.numpy.load(data),
+        )
+        self._metrics.lookups.labels(tier, "hit" if isinstance(arrays, dict) else "miss").inc()
+        if not isinstance(arrays, dict):
+            return None
+        self.in_use.add(self._prefix + name)
+        return {part: torch.from_numpy(array).to(self._device) for part, array in arrays.items()}
+
+    def put(self, name: str, tensors: Tensors) -> None:
+        self.computed = True
+        self.in_use.add(self._prefix + name)
+        arrays = {part: tensor.cpu().contiguous().numpy() for part, tensor in tensors.items()}
+        data = self._aside("cache_write", lambda: safetensors.numpy.save(arrays))
+        # When too much is waiting to be written, an answer goes on without keeping its value, and a build slows down.
+        while not self._cache.put(self._prefix + name, data) and compute_thread().patience:
+            compute_thread().sleep(_ROOM_POLL_SECONDS)
+            compute_thread().pause()
+
+    def drop(self, name: str) -> None:
+        self.in_use.discard(self._prefix + name)
+
+    def note(self, computed: bool, in_use: Iterable[str]) -> None:
+        """Takes account of what another rank did with the same corner."""
+        self.computed |= computed
+        self.in_use.update(in_use)
+
+    def tidy(self) -> None:
+        """Frees what was dropped, and what belonged to a preconditioner that has since been replaced."""
+        self._cache.tidy(self._prefix, frozenset(self.in_use))
