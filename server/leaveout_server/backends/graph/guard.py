@@ -12,9 +12,9 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from leaveout.wire.errors import ResourceExhausted
 from leaveout_server.backends.graph import limits
 from leaveout_server.backends.graph.sizes import extent, formula, tensors_in
+from leaveout_server.passes.errors import OverBudget
 
 T = TypeVar("T")
 _UNLIMITED = 2**60
@@ -106,7 +106,7 @@ class _Meter(TorchDispatchMode):
         needs = f"the graph needs {what} {size / 2**30:,.2f} GiB, where the limit is {most / 2**30:,.2f} GiB"
         if self._rows > 1:
             return torch.OutOfMemoryError(needs)  # a pass over rows then halves its batch
-        return ResourceExhausted(f"for one row {needs}; shorten the row, or raise the server's --memory")
+        return OverBudget(f"for one row {needs}; shorten the row, or raise the server's --memory")
 
 
 def _reads_data(kernel: OpOverload, arguments: Sequence[Any]) -> bool:
