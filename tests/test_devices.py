@@ -8,9 +8,8 @@ import torch
 
 import leaveout
 from architectures import ARCHITECTURES
-from leaveout_server.index.kinds import INDEXES
 from leaveout_server.passes.rows import Rows
-from leaveout_server.runtime import build
+from leaveout_server.plan import planner
 from leaveout_server.runtime.scheduler import compute_thread
 from oracle import assert_close
 from samples import classification, logistic, mlp
@@ -78,7 +77,7 @@ COMPARISONS = [
 
 @pytest.mark.parametrize(("device", "name", "curvature", "index"), COMPARISONS)
 def test_a_device_gives_the_cpus_answers(monkeypatch, device, name, curvature, index):
-    monkeypatch.setattr(build, "choose_index", lambda *_: INDEXES[index])
+    monkeypatch.setattr(planner, "choose_index", lambda *_: index)
     with leaveout.local(device="cpu") as client:
         expected = answers(client, name, curvature, index)
     if device == "cpu":

@@ -1,6 +1,6 @@
 """What the server knows about a model version."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from leaveout.v1 import data_pb2
@@ -19,6 +19,35 @@ class InputInfo:
     shape: tuple[int | None, ...]  # of one row; None is an axis of any length
     dtype: str
     columns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every choice of a build. docs/python.md says what each is."""
+
+    backend: str
+    curvature: str
+    precision: str
+    index: str
+    sketch_side: int
+    chunk_rows: int
+    batch_bytes: int
+    survey_gradient: bool
+    fisher_samples: int
+    factor_rows: int
+    eigenvalue_rows: int
+    deflation_blocks: int
+    calibration_rows: int
+    calibration_probes: int
+    refine_groups: bool
+    hold_out_suspects: bool
+    validation_rows: int
+
+    @classmethod
+    def from_message(cls, plan: pb.Plan) -> Self:
+        values = {field.name: getattr(plan, field.name) for field in fields(cls)}
+        values["curvature"] = enum_name(pb.Curvature, plan.curvature)
+        return cls(**values)
 
 
 @dataclass(frozen=True)
@@ -46,6 +75,7 @@ class ModelInfo:
     index: str
     index_bytes: int
     recall: float | None
+    plan: Plan | None
     notes: tuple[str, ...]
     caveats: tuple[str, ...]  # the notes that every answer carries
     takes: str | None  # the raw rows that it can prepare: "table", "text" or "image"
@@ -84,6 +114,7 @@ class ModelInfo:
             index=info.index,
             index_bytes=info.index_bytes,
             recall=info.recall if info.HasField("recall") else None,
+            plan=Plan.from_message(info.plan) if info.HasField("plan") else None,
             notes=tuple(info.notes),
             caveats=tuple(info.caveats),
             takes=info.preparation.WhichOneof("kind"),
@@ -103,3 +134,11 @@ class Estimate:
     curvature: str
     index: str
     refusal: str | None  # why it cannot fit, if it cannot
+    plan: Plan | None = None
+
+    @classmethod
+    def from_message(cls, reply: pb.EstimateModelResponse, upload_bytes: int) -> Self:
+        plan = Plan.from_message(reply.plan) if reply.HasField("plan") else None
+        costs = reply.device_bytes, reply.budget_bytes, reply.index_bytes, reply.build_seconds
+        curvature = enum_name(pb.Curvature, reply.curvature)
+        return cls(upload_bytes, *costs, curvature, reply.index, reply.refusal or None, plan)

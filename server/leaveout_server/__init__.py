@@ -1,1 +1,1 @@
-"""The leaveout server. Imports point down: rpc, runtime, storage, analysis, index, curvature, graph."""
+"""The leaveout server. docs/architecture.md says what each folder does."""

@@ -9,10 +9,9 @@ from sklearn.linear_model import PoissonRegressor, Ridge
 from sklearn.preprocessing import scale
 
 from architectures import Custom
-from leaveout_server.analysis import held_out
 from leaveout_server.index.kinds import INDEXES
 from leaveout_server.index.sketch import SketchIndex
-from leaveout_server.runtime import build
+from leaveout_server.plan import budgets, planner
 from oracle import assert_close
 from samples import log_loss, logistic, mlp, refitted, regression, trained
 from texts import language_model, sentences, tokenizer
@@ -25,7 +24,7 @@ LABELS = np.where(FLIPPED, (TRUTH + np.random.default_rng(0).integers(1, 10, 600
 @pytest.mark.parametrize("index", ["auto", "sketch"])
 def test_a_network_that_has_memorised_wrong_labels(client, monkeypatch, index):
     if index == "sketch":
-        monkeypatch.setattr(build, "choose_index", lambda *_: SketchIndex)
+        monkeypatch.setattr(planner, "choose_index", lambda *_: SketchIndex.kind)
     network = trained(mlp(64, 64, 10, activation=torch.nn.ReLU), X / 16, LABELS, steps=300)
     found = client.register(index, network, (X / 16, LABELS), loss="cross_entropy", curvature="ekfac").suspects(60)
     losses = torch.nn.functional.cross_entropy(
@@ -95,10 +94,10 @@ def test_every_index_gives_the_same_suspects(client, monkeypatch, task, costly):
         "classes": (mlp(64, 8, 10), (X[:30] / 16, LABELS[:30]), {"loss": "cross_entropy"}),
     }[task]
     if costly:
-        monkeypatch.setattr(held_out, "_MOST_GRADIENT_ELEMENTS", -1)
+        monkeypatch.setattr(budgets, "HELD_OUT_ELEMENTS", -1)
     scores = []
     for kind in INDEXES.values():
-        monkeypatch.setattr(build, "choose_index", lambda *_, kind=kind: kind)
+        monkeypatch.setattr(planner, "choose_index", lambda *_, kind=kind: kind.kind)
         name, weights = f"suspects-{kind.kind}-{costly}", np.geomspace(0.1, 10, 30)
         model = client.register(name, network, train, weights=weights, curvature="ekfac", **options)
         assert model.info.index == kind.kind

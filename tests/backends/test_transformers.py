@@ -12,7 +12,7 @@ from torch import nn
 
 import leaveout
 from architectures import ARCHITECTURES, Custom, labelled, padded, tokens, vectors
-from leaveout_server.backends.graph.network import Network
+from leaveout_server.backends.graph.network import GraphNetwork
 from oracle import Oracle, assert_close, next_token_loss
 from samples import classification, mlp
 from servers import metric, serving
@@ -96,8 +96,8 @@ def test_rows_of_different_lengths_are_batched_by_length(client, monkeypatch, na
     ids = nn.utils.rnn.pad_sequence(list(map(torch.tensor, lists)), batch_first=True)
     targets = ids.masked_fill(ids == 0, -100) if loss == "causal_lm" else torch.arange(8) % 3
     train = {"input_ids": ids, "attention_mask": (ids > 0).long()}, targets
-    shapes, trace = [], Network.trace
-    monkeypatch.setattr(Network, "trace", lambda self, b: (shapes.append(b.inputs[0].shape), trace(self, b))[1])
+    shapes, trace = [], GraphNetwork.trace
+    monkeypatch.setattr(GraphNetwork, "trace", lambda self, b: (shapes.append(b.inputs[0].shape), trace(self, b))[1])
     monkeypatch.setattr("leaveout_server.passes.rows.Rows.fitting", lambda *_: 2)
 
     ragged = {"input_ids": lists}, lists if loss == "causal_lm" else targets

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from leaveout_server.curvature import calibration, damping, ekfac
+from leaveout_server.plan import budgets
 from leaveout_server.solvers.conjugate_gradients import conjugate_gradients
 from oracle import Oracle, assert_close, margin, squared_error
 from samples import classification, mlp, regression, trained
@@ -77,7 +78,9 @@ def copied_rows():
 def test_the_order_of_the_rows_changes_no_score(client, monkeypatch, make):
     network, x, y = make()
     if make is not wide_mlp:  # as for a model so large that a sample stands for its rows
-        monkeypatch.setattr(ekfac, "_rows_used", lambda *_: 100)
+        sampling = {"FISHER_PRODUCTS": 0, "FACTOR_ROWS": 100, "EIGENVALUE_ROWS": 100}
+        for name, value in sampling.items():
+            monkeypatch.setattr(budgets, name, value)
     order, options = np.random.default_rng(0).permutation(len(y)), {"loss": "cross_entropy", "curvature": "ekfac"}
     plain, shuffled = (client.register("order", network, rows, **options) for rows in ((x, y), (x[order], y[order])))
     assert distance(shuffled.scores((x[:20], y[:20])), plain.scores((x[:20], y[:20]))[:, order]) < 0.01
@@ -138,7 +141,7 @@ def test_sampling_many_outputs_agrees_with_the_exact_fisher(client, monkeypatch,
     options = {"loss": loss, "curvature": "ekfac", "damping": 1e-3}
     sampled = client.register("sampled", network, train, **options)
     assert "seeded sample" in sampled.info.notes[0]
-    monkeypatch.setattr(ekfac, "MOST_EXACT_OUTPUTS", 1000)
+    monkeypatch.setattr(budgets, "FEW_OUTPUTS", 1000)
     exact = client.register("unsampled", network, train, **options)
     assert "is exact" in exact.info.notes[0]
     found, expected = sampled.scores(QUERIES), exact.scores(QUERIES)

@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression, Ridge
 from torch import nn
 
 import leaveout
-from leaveout_server.curvature import fit
+from leaveout_server.curvature import fitting
 from oracle import Oracle, assert_close, margin, squared_error
 from samples import classification, log_loss, logistic, mlp, refitted, regression, trained
 
@@ -247,7 +247,7 @@ def test_a_separable_category_leaves_the_other_rows_answers(client):
 
 
 def test_no_optimum_is_sought_where_the_rows_cannot_decide_one(client, monkeypatch):
-    monkeypatch.setattr(fit, "find_optimum", lambda *_: pytest.fail("it takes minutes, and cannot succeed"))
+    monkeypatch.setattr(fitting, "find_optimum", lambda *_: pytest.fail("it takes minutes, and cannot succeed"))
     x, y = regression(60, 20)
     assert client.register("wide", mlp(20, 64, 1, activation=nn.ReLU), (x, y), loss="mse").info.regime == "proximal"
 

@@ -11,7 +11,7 @@ from leaveout_server.index.shortlist import StoppingRule, shortlisted_top
 from leaveout_server.index.sketch import SketchIndex
 from leaveout_server.index.tables import product
 from leaveout_server.index.whole import WholeIndex
-from leaveout_server.runtime import build
+from leaveout_server.plan import planner
 from oracle import assert_close
 from samples import classification, mlp, trained
 
@@ -20,7 +20,7 @@ KINDS = {"exact": [WholeIndex, FactoredIndex], "ekfac": [WholeIndex, FactoredInd
 
 
 def register_as(client, monkeypatch, kind, network, **options):
-    monkeypatch.setattr(build, "choose_index", lambda *_: kind)
+    monkeypatch.setattr(planner, "choose_index", lambda *_: kind.kind)
     model = client.register(kind.kind, network, TRAIN, loss="cross_entropy", **options)
     assert model.info.index == kind.kind
     return model

@@ -9,6 +9,7 @@ from architectures import Custom
 from leaveout_server.index import sketch
 from leaveout_server.model.gradients import Lookup, Outer, Term, Whole
 from leaveout_server.passes import precision
+from leaveout_server.plan import budgets, planner
 from oracle import assert_close
 from samples import mlp
 from servers import metric, serving
@@ -72,13 +73,12 @@ def test_a_lookup_folds_as_its_whole_gradient_does():
 @pytest.mark.parametrize("kind", ["whole", "factored", "sketch"])
 def test_an_index_beyond_the_budget_is_scanned_in_chunks(tmp_path, cache, monkeypatch, host_bytes, kind):
     from leaveout_server.index import kinds as choice
-    from leaveout_server.index import tables
-    from leaveout_server.runtime import build, device
+    from leaveout_server.runtime import device
 
     network, (x, y) = mlp(40, 60, 3), (torch.randn(600, 40), torch.randint(3, (600,)))
     kinds = {index.kind: index for index in (choice.WholeIndex, choice.FactoredIndex, choice.SketchIndex)}
-    monkeypatch.setattr(build, "choose_index", lambda *_: kinds[kind])
-    monkeypatch.setattr(tables, "_CHUNK_BYTES", 2**14 if kind == "sketch" else 2**17)
+    monkeypatch.setattr(planner, "choose_index", lambda *_: kinds[kind].kind)
+    monkeypatch.setattr(budgets, "CHUNK_BYTES", 2**14 if kind == "sketch" else 2**17)
 
     def answers(model):
         tops = model.influence((x[:3], y[:3]), rows=range(599, 0, -1))

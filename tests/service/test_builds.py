@@ -14,7 +14,7 @@ from torch import nn
 import leaveout
 from leaveout.v1.model_service_pb2 import WatchModelRequest
 from leaveout.v1.model_service_pb2_grpc import ModelServiceStub
-from leaveout_server.backends.graph.network import Network
+from leaveout_server.backends.graph.network import GraphNetwork
 from leaveout_server.curvature import ekfac
 from leaveout_server.passes import checkpoints, rows
 from leaveout_server.runtime.scheduler import compute_thread
@@ -74,7 +74,7 @@ def test_a_stopped_build_resumes_from_its_finished_work(tmp_path, cache, client,
         version = stopped.register("m", network, train, wait=False, **OPTIONS).info.version
         wait_until(lambda: gate.reached)
 
-    gate.closed, traced, trace, finished = False, {}, Network.trace, gate.log[-1][1]
+    gate.closed, traced, trace, finished = False, {}, GraphNetwork.trace, gate.log[-1][1]
 
     def counted(self, rows):
         now = next(name for name, _ in reversed(gate.log) if name)
@@ -82,7 +82,7 @@ def test_a_stopped_build_resumes_from_its_finished_work(tmp_path, cache, client,
         return trace(self, rows)
 
     gate.log.append(("loading", 0))
-    monkeypatch.setattr(Network, "trace", counted)
+    monkeypatch.setattr(GraphNetwork, "trace", counted)
     with serving(tmp_path, redis=cache.url) as (_, resumed):
         model = resumed.model("m", version).wait()
         passes = [traced.get(name, 0) for name in ("factors", "eigenvalues", "index")]
@@ -139,7 +139,7 @@ def test_a_bad_row_found_by_a_background_build_reaches_the_caller(client):
     ids=["allocator", "driver", "cuBLAS", "cuDNN", "cuSOLVER"],
 )
 def test_batches_are_halved_when_memory_runs_out(client, monkeypatch, kind, message):
-    network, trace, most = mlp(4, 8, 3), Network.trace, 300
+    network, trace, most = mlp(4, 8, 3), GraphNetwork.trace, 300
     nn.init.constant_(network[0].bias, len(message) / 100)  # or the build would come from the cache
 
     def limited(self, batch):
@@ -148,7 +148,7 @@ def test_batches_are_halved_when_memory_runs_out(client, monkeypatch, kind, mess
         return trace(self, batch)
 
     expected = client.register("roomy", network, TRAIN, **OPTIONS).scores(QUERIES)
-    monkeypatch.setattr(Network, "trace", limited)
+    monkeypatch.setattr(GraphNetwork, "trace", limited)
     model = client.register("cramped", network, TRAIN, **OPTIONS)
     assert_close(model.scores(QUERIES), expected, 1e-4)
     most = 0

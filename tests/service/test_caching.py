@@ -7,7 +7,7 @@ import time
 import pytest
 
 import leaveout
-from leaveout_server.backends.graph.network import Network
+from leaveout_server.backends.graph.network import GraphNetwork
 from leaveout_server.rpc import server as rpc_server
 from leaveout_server.runtime.device import Device
 from leaveout_server.storage.redis_cache import RedisCache
@@ -110,9 +110,9 @@ def test_a_build_that_outruns_the_cache_loses_nothing(tmp_path, cache, monkeypat
 def test_a_query_never_runs_the_model_on_training_rows(client, monkeypatch, curvature):
     model, nouns = register(client, curvature), []
     for method in ("trace", "outputs"):
-        original = getattr(Network, method)
+        original = getattr(GraphNetwork, method)
         monkeypatch.setattr(
-            Network, method, lambda self, batch, run=original: (nouns.append(batch.noun), run(self, batch))[1]
+            GraphNetwork, method, lambda self, batch, run=original: (nouns.append(batch.noun), run(self, batch))[1]
         )
     list(model.influence(QUERIES))
     model.scores(QUERIES, aggregate=True)

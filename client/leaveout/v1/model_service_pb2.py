@@ -27,7 +27,7 @@ from leaveout.v1 import graph_pb2 as leaveout_dot_v1_dot_graph__pb2
 from leaveout.v1 import preparation_pb2 as leaveout_dot_v1_dot_preparation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fleaveout/v1/model_service.proto\x12\x0bleaveout.v1\x1a\x16leaveout/v1/data.proto\x1a\x17leaveout/v1/graph.proto\x1a\x1dleaveout/v1/preparation.proto\"\x99\x05\n\tModelSpec\x12!\n\x05graph\x18\x01 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12\"\n\x06inputs\x18\x02 \x03(\x0b\x32\x12.leaveout.v1.Input\x12\x0f\n\x07weights\x18\x03 \x03(\t\x12\x12\n\nparameters\x18\x04 \x03(\t\x12\x1f\n\x04loss\x18\x05 \x01(\x0b\x32\x11.leaveout.v1.Loss\x12\x0c\n\x04rows\x18\x06 \x03(\t\x12\x13\n\x0brow_weights\x18\x07 \x01(\t\x12\x0b\n\x03ids\x18\x08 \x01(\t\x12%\n\x07penalty\x18\t \x01(\x0b\x32\x14.leaveout.v1.Penalty\x12)\n\tcurvature\x18\n \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12\x14\n\x07\x64\x61mping\x18\x0b \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x08measures\x18\x0c \x03(\x0b\x32$.leaveout.v1.ModelSpec.MeasuresEntry\x12$\n\x07\x63lasses\x18\r \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x16\n\x0etarget_columns\x18\x0e \x03(\t\x12-\n\x0bpreparation\x18\x0f \x01(\x0b\x32\x18.leaveout.v1.Preparation\x12\x13\n\x0b\x63lass_names\x18\x10 \x03(\t\x12 \n\x04link\x18\x11 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12#\n\x06solver\x18\x12 \x01(\x0b\x32\x13.leaveout.v1.Solver\x12\x15\n\rclass_weights\x18\x13 \x03(\x01\x1a\x43\n\rMeasuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.Graph:\x02\x38\x01\x42\n\n\x08_damping\",\n\x06Solver\x12\x10\n\x08\x62\x61lanced\x18\x01 \x01(\x08\x12\x10\n\x08\x61veraged\x18\x02 \x01(\x08\"}\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.leaveout.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12#\n\x06length\x18\x04 \x01(\x0b\x32\x13.leaveout.v1.Length\x12\x0f\n\x07\x63olumns\x18\x05 \x03(\t\"X\n\x06Length\x12\r\n\x05group\x18\x01 \x01(\r\x12\x0f\n\x07minimum\x18\x02 \x01(\x03\x12\x14\n\x07maximum\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04mask\x18\x04 \x01(\tB\n\n\x08_maximum\"\x9f\x01\n\x04Loss\x12%\n\x04name\x18\x01 \x01(\x0e\x32\x15.leaveout.v1.LossNameH\x00\x12#\n\x05graph\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.GraphH\x00\x12\x1f\n\x04sums\x18\x03 \x01(\x0b\x32\x11.leaveout.v1.Sums\x12\x0e\n\x06summed\x18\x04 \x01(\x08\x12\x12\n\nbatch_rows\x18\x05 \x01(\x03\x42\x06\n\x04kind\"j\n\x04Sums\x12!\n\x05terms\x18\x01 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\x12\r\n\x05\x64\x65pth\x18\x04 \x01(\x05\"^\n\x07Penalty\x12(\n\x02l2\x18\x01 \x03(\x0b\x32\x1c.leaveout.v1.Penalty.L2Entry\x1a)\n\x07L2Entry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xea\x04\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12!\n\x05state\x18\x03 \x01(\x0e\x32\x12.leaveout.v1.State\x12\x0c\n\x04rows\x18\x04 \x01(\x03\x12\x12\n\nparameters\x18\x05 \x01(\x03\x12\"\n\x06inputs\x18\x06 \x03(\x0b\x32\x12.leaveout.v1.Input\x12$\n\x07\x63lasses\x18\x07 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0c\n\x04loss\x18\x08 \x01(\t\x12\x10\n\x08measures\x18\t \x03(\t\x12#\n\x06regime\x18\n \x01(\x0e\x32\x13.leaveout.v1.Regime\x12)\n\tcurvature\x18\x0b \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12%\n\x07penalty\x18\x0c \x01(\x0b\x32\x14.leaveout.v1.Penalty\x12\x0f\n\x07\x64\x61mping\x18\r \x01(\x01\x12\x15\n\x08\x64istance\x18\x0e \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\x0f \x01(\t\x12\r\n\x05index\x18\x10 \x01(\t\x12\x13\n\x0bindex_bytes\x18\x11 \x01(\x03\x12\r\n\x05notes\x18\x12 \x03(\t\x12\x13\n\x0btemperature\x18\x13 \x01(\x01\x12\x13\n\x06recall\x18\x14 \x01(\x01H\x01\x88\x01\x01\x12\x16\n\x0etarget_columns\x18\x15 \x03(\t\x12-\n\x0bpreparation\x18\x16 \x01(\x0b\x32\x18.leaveout.v1.Preparation\x12\x13\n\x0b\x63lass_names\x18\x17 \x03(\t\x12\x0f\n\x07\x63\x61veats\x18\x18 \x03(\tB\x0b\n\t_distanceB\t\n\x07_recall\"\xe7\x01\n\x14\x45stimateModelRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelSpec\x12?\n\x07weights\x18\x02 \x03(\x0b\x32..leaveout.v1.EstimateModelRequest.WeightsEntry\x12#\n\x04rows\x18\x03 \x01(\x0b\x32\x15.leaveout.v1.Examples\x1a\x43\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor:\x02\x38\x01\"\xba\x01\n\x15\x45stimateModelResponse\x12)\n\tcurvature\x18\x01 \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12\r\n\x05index\x18\x02 \x01(\t\x12\x13\n\x0bindex_bytes\x18\x03 \x01(\x03\x12\x14\n\x0c\x64\x65vice_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x62udget_bytes\x18\x05 \x01(\x03\x12\x15\n\rbuild_seconds\x18\x06 \x01(\x01\x12\x0f\n\x07refusal\x18\x07 \x01(\t\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"v\n\x14RegisterModelRequest\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.leaveout.v1.RegisterHeaderH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.leaveout.v1.BlobChunkH\x00\x42\x06\n\x04part\"Z\n\x0eRegisterHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.leaveout.v1.ModelSpec\x12\x14\n\x0cupload_bytes\x18\x03 \x01(\x03\")\n\tBlobChunk\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"=\n\x15RegisterModelResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"9\n\x11WatchModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\"f\n\x12WatchModelResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\x03\x12\r\n\x05total\x18\x03 \x01(\x03\x12$\n\x04info\x18\x04 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"7\n\x0fGetModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\"8\n\x10GetModelResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"\x13\n\x11ListModelsRequest\":\n\x12ListModelsResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"\x8b\x01\n\x0eGetRowsRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\x12!\n\x04rows\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.RowSet\x12 \n\x03ids\x18\x03 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0e\n\x06packed\x18\x04 \x01(\x08\"f\n\x0fGetRowsResponse\x12\x0c\n\x04rows\x18\x01 \x03(\x03\x12 \n\x03ids\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12#\n\x04\x64\x61ta\x18\x03 \x01(\x0b\x32\x15.leaveout.v1.Examples\"I\n\x12\x44\x65leteModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x14\n\x0c\x61ll_versions\x18\x03 \x01(\x08\"\'\n\x13\x44\x65leteModelResponse\x12\x10\n\x08versions\x18\x01 \x03(\t*\xc3\x01\n\x08LossName\x12\x19\n\x15LOSS_NAME_UNSPECIFIED\x10\x00\x12\x11\n\rLOSS_NAME_MSE\x10\x01\x12\x1b\n\x17LOSS_NAME_CROSS_ENTROPY\x10\x02\x12\"\n\x1eLOSS_NAME_BINARY_CROSS_ENTROPY\x10\x03\x12\x15\n\x11LOSS_NAME_POISSON\x10\x04\x12\x17\n\x13LOSS_NAME_CAUSAL_LM\x10\x05\x12\x18\n\x14LOSS_NAME_SEQ2SEQ_LM\x10\x06*P\n\tCurvature\x12\x19\n\x15\x43URVATURE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43URVATURE_EXACT\x10\x01\x12\x13\n\x0f\x43URVATURE_EKFAC\x10\x02*C\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_BUILDING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x32\xa6\x05\n\x0cModelService\x12V\n\rEstimateModel\x12!.leaveout.v1.EstimateModelRequest\x1a\".leaveout.v1.EstimateModelResponse\x12_\n\x10\x46indMissingBlobs\x12$.leaveout.v1.FindMissingBlobsRequest\x1a%.leaveout.v1.FindMissingBlobsResponse\x12X\n\rRegisterModel\x12!.leaveout.v1.RegisterModelRequest\x1a\".leaveout.v1.RegisterModelResponse(\x01\x12O\n\nWatchModel\x12\x1e.leaveout.v1.WatchModelRequest\x1a\x1f.leaveout.v1.WatchModelResponse0\x01\x12G\n\x08GetModel\x12\x1c.leaveout.v1.GetModelRequest\x1a\x1d.leaveout.v1.GetModelResponse\x12O\n\nListModels\x12\x1e.leaveout.v1.ListModelsRequest\x1a\x1f.leaveout.v1.ListModelsResponse0\x01\x12\x46\n\x07GetRows\x12\x1b.leaveout.v1.GetRowsRequest\x1a\x1c.leaveout.v1.GetRowsResponse0\x01\x12P\n\x0b\x44\x65leteModel\x12\x1f.leaveout.v1.DeleteModelRequest\x1a .leaveout.v1.DeleteModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fleaveout/v1/model_service.proto\x12\x0bleaveout.v1\x1a\x16leaveout/v1/data.proto\x1a\x17leaveout/v1/graph.proto\x1a\x1dleaveout/v1/preparation.proto\"\x99\x05\n\tModelSpec\x12!\n\x05graph\x18\x01 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12\"\n\x06inputs\x18\x02 \x03(\x0b\x32\x12.leaveout.v1.Input\x12\x0f\n\x07weights\x18\x03 \x03(\t\x12\x12\n\nparameters\x18\x04 \x03(\t\x12\x1f\n\x04loss\x18\x05 \x01(\x0b\x32\x11.leaveout.v1.Loss\x12\x0c\n\x04rows\x18\x06 \x03(\t\x12\x13\n\x0brow_weights\x18\x07 \x01(\t\x12\x0b\n\x03ids\x18\x08 \x01(\t\x12%\n\x07penalty\x18\t \x01(\x0b\x32\x14.leaveout.v1.Penalty\x12)\n\tcurvature\x18\n \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12\x14\n\x07\x64\x61mping\x18\x0b \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x08measures\x18\x0c \x03(\x0b\x32$.leaveout.v1.ModelSpec.MeasuresEntry\x12$\n\x07\x63lasses\x18\r \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x16\n\x0etarget_columns\x18\x0e \x03(\t\x12-\n\x0bpreparation\x18\x0f \x01(\x0b\x32\x18.leaveout.v1.Preparation\x12\x13\n\x0b\x63lass_names\x18\x10 \x03(\t\x12 \n\x04link\x18\x11 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12#\n\x06solver\x18\x12 \x01(\x0b\x32\x13.leaveout.v1.Solver\x12\x15\n\rclass_weights\x18\x13 \x03(\x01\x1a\x43\n\rMeasuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.Graph:\x02\x38\x01\x42\n\n\x08_damping\",\n\x06Solver\x12\x10\n\x08\x62\x61lanced\x18\x01 \x01(\x08\x12\x10\n\x08\x61veraged\x18\x02 \x01(\x08\"}\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.leaveout.v1.DType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12#\n\x06length\x18\x04 \x01(\x0b\x32\x13.leaveout.v1.Length\x12\x0f\n\x07\x63olumns\x18\x05 \x03(\t\"X\n\x06Length\x12\r\n\x05group\x18\x01 \x01(\r\x12\x0f\n\x07minimum\x18\x02 \x01(\x03\x12\x14\n\x07maximum\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04mask\x18\x04 \x01(\tB\n\n\x08_maximum\"\x9f\x01\n\x04Loss\x12%\n\x04name\x18\x01 \x01(\x0e\x32\x15.leaveout.v1.LossNameH\x00\x12#\n\x05graph\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.GraphH\x00\x12\x1f\n\x04sums\x18\x03 \x01(\x0b\x32\x11.leaveout.v1.Sums\x12\x0e\n\x06summed\x18\x04 \x01(\x08\x12\x12\n\nbatch_rows\x18\x05 \x01(\x03\x42\x06\n\x04kind\"j\n\x04Sums\x12!\n\x05terms\x18\x01 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.leaveout.v1.Graph\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\x12\r\n\x05\x64\x65pth\x18\x04 \x01(\x05\"^\n\x07Penalty\x12(\n\x02l2\x18\x01 \x03(\x0b\x32\x1c.leaveout.v1.Penalty.L2Entry\x1a)\n\x07L2Entry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x8b\x05\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12!\n\x05state\x18\x03 \x01(\x0e\x32\x12.leaveout.v1.State\x12\x0c\n\x04rows\x18\x04 \x01(\x03\x12\x12\n\nparameters\x18\x05 \x01(\x03\x12\"\n\x06inputs\x18\x06 \x03(\x0b\x32\x12.leaveout.v1.Input\x12$\n\x07\x63lasses\x18\x07 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0c\n\x04loss\x18\x08 \x01(\t\x12\x10\n\x08measures\x18\t \x03(\t\x12#\n\x06regime\x18\n \x01(\x0e\x32\x13.leaveout.v1.Regime\x12)\n\tcurvature\x18\x0b \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12%\n\x07penalty\x18\x0c \x01(\x0b\x32\x14.leaveout.v1.Penalty\x12\x0f\n\x07\x64\x61mping\x18\r \x01(\x01\x12\x15\n\x08\x64istance\x18\x0e \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\x0f \x01(\t\x12\r\n\x05index\x18\x10 \x01(\t\x12\x13\n\x0bindex_bytes\x18\x11 \x01(\x03\x12\r\n\x05notes\x18\x12 \x03(\t\x12\x13\n\x0btemperature\x18\x13 \x01(\x01\x12\x13\n\x06recall\x18\x14 \x01(\x01H\x01\x88\x01\x01\x12\x16\n\x0etarget_columns\x18\x15 \x03(\t\x12-\n\x0bpreparation\x18\x16 \x01(\x0b\x32\x18.leaveout.v1.Preparation\x12\x13\n\x0b\x63lass_names\x18\x17 \x03(\t\x12\x0f\n\x07\x63\x61veats\x18\x18 \x03(\t\x12\x1f\n\x04plan\x18\x19 \x01(\x0b\x32\x11.leaveout.v1.PlanB\x0b\n\t_distanceB\t\n\x07_recall\"\x9c\x03\n\x04Plan\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12)\n\tcurvature\x18\x02 \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12\x11\n\tprecision\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\t\x12\x13\n\x0bsketch_side\x18\x05 \x01(\x03\x12\x12\n\nchunk_rows\x18\x06 \x01(\x03\x12\x13\n\x0b\x62\x61tch_bytes\x18\x07 \x01(\x03\x12\x17\n\x0fsurvey_gradient\x18\x08 \x01(\x08\x12\x16\n\x0e\x66isher_samples\x18\t \x01(\x03\x12\x13\n\x0b\x66\x61\x63tor_rows\x18\n \x01(\x03\x12\x17\n\x0f\x65igenvalue_rows\x18\x0b \x01(\x03\x12\x18\n\x10\x64\x65\x66lation_blocks\x18\x0c \x01(\x03\x12\x18\n\x10\x63\x61libration_rows\x18\r \x01(\x03\x12\x1a\n\x12\x63\x61libration_probes\x18\x0e \x01(\x03\x12\x15\n\rrefine_groups\x18\x0f \x01(\x08\x12\x19\n\x11hold_out_suspects\x18\x10 \x01(\x08\x12\x17\n\x0fvalidation_rows\x18\x11 \x01(\x03\"\xe7\x01\n\x14\x45stimateModelRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelSpec\x12?\n\x07weights\x18\x02 \x03(\x0b\x32..leaveout.v1.EstimateModelRequest.WeightsEntry\x12#\n\x04rows\x18\x03 \x01(\x0b\x32\x15.leaveout.v1.Examples\x1a\x43\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor:\x02\x38\x01\"\xdb\x01\n\x15\x45stimateModelResponse\x12)\n\tcurvature\x18\x01 \x01(\x0e\x32\x16.leaveout.v1.Curvature\x12\r\n\x05index\x18\x02 \x01(\t\x12\x13\n\x0bindex_bytes\x18\x03 \x01(\x03\x12\x14\n\x0c\x64\x65vice_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x62udget_bytes\x18\x05 \x01(\x03\x12\x15\n\rbuild_seconds\x18\x06 \x01(\x01\x12\x0f\n\x07refusal\x18\x07 \x01(\t\x12\x1f\n\x04plan\x18\x08 \x01(\x0b\x32\x11.leaveout.v1.Plan\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"v\n\x14RegisterModelRequest\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.leaveout.v1.RegisterHeaderH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.leaveout.v1.BlobChunkH\x00\x42\x06\n\x04part\"Z\n\x0eRegisterHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.leaveout.v1.ModelSpec\x12\x14\n\x0cupload_bytes\x18\x03 \x01(\x03\")\n\tBlobChunk\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"=\n\x15RegisterModelResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"9\n\x11WatchModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\"f\n\x12WatchModelResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\x03\x12\r\n\x05total\x18\x03 \x01(\x03\x12$\n\x04info\x18\x04 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"7\n\x0fGetModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\"8\n\x10GetModelResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"\x13\n\x11ListModelsRequest\":\n\x12ListModelsResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.leaveout.v1.ModelInfo\"\x8b\x01\n\x0eGetRowsRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.leaveout.v1.ModelRef\x12!\n\x04rows\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.RowSet\x12 \n\x03ids\x18\x03 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12\x0e\n\x06packed\x18\x04 \x01(\x08\"f\n\x0fGetRowsResponse\x12\x0c\n\x04rows\x18\x01 \x03(\x03\x12 \n\x03ids\x18\x02 \x01(\x0b\x32\x13.leaveout.v1.Tensor\x12#\n\x04\x64\x61ta\x18\x03 \x01(\x0b\x32\x15.leaveout.v1.Examples\"I\n\x12\x44\x65leteModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x14\n\x0c\x61ll_versions\x18\x03 \x01(\x08\"\'\n\x13\x44\x65leteModelResponse\x12\x10\n\x08versions\x18\x01 \x03(\t*\xc3\x01\n\x08LossName\x12\x19\n\x15LOSS_NAME_UNSPECIFIED\x10\x00\x12\x11\n\rLOSS_NAME_MSE\x10\x01\x12\x1b\n\x17LOSS_NAME_CROSS_ENTROPY\x10\x02\x12\"\n\x1eLOSS_NAME_BINARY_CROSS_ENTROPY\x10\x03\x12\x15\n\x11LOSS_NAME_POISSON\x10\x04\x12\x17\n\x13LOSS_NAME_CAUSAL_LM\x10\x05\x12\x18\n\x14LOSS_NAME_SEQ2SEQ_LM\x10\x06*P\n\tCurvature\x12\x19\n\x15\x43URVATURE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43URVATURE_EXACT\x10\x01\x12\x13\n\x0f\x43URVATURE_EKFAC\x10\x02*C\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_BUILDING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x32\xa6\x05\n\x0cModelService\x12V\n\rEstimateModel\x12!.leaveout.v1.EstimateModelRequest\x1a\".leaveout.v1.EstimateModelResponse\x12_\n\x10\x46indMissingBlobs\x12$.leaveout.v1.FindMissingBlobsRequest\x1a%.leaveout.v1.FindMissingBlobsResponse\x12X\n\rRegisterModel\x12!.leaveout.v1.RegisterModelRequest\x1a\".leaveout.v1.RegisterModelResponse(\x01\x12O\n\nWatchModel\x12\x1e.leaveout.v1.WatchModelRequest\x1a\x1f.leaveout.v1.WatchModelResponse0\x01\x12G\n\x08GetModel\x12\x1c.leaveout.v1.GetModelRequest\x1a\x1d.leaveout.v1.GetModelResponse\x12O\n\nListModels\x12\x1e.leaveout.v1.ListModelsRequest\x1a\x1f.leaveout.v1.ListModelsResponse0\x01\x12\x46\n\x07GetRows\x12\x1b.leaveout.v1.GetRowsRequest\x1a\x1c.leaveout.v1.GetRowsResponse0\x01\x12P\n\x0b\x44\x65leteModel\x12\x1f.leaveout.v1.DeleteModelRequest\x1a .leaveout.v1.DeleteModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,12 +40,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PENALTY_L2ENTRY']._serialized_options = b'8\001'
   _globals['_ESTIMATEMODELREQUEST_WEIGHTSENTRY']._loaded_options = None
   _globals['_ESTIMATEMODELREQUEST_WEIGHTSENTRY']._serialized_options = b'8\001'
-  _globals['_LOSSNAME']._serialized_start=3598
-  _globals['_LOSSNAME']._serialized_end=3793
-  _globals['_CURVATURE']._serialized_start=3795
-  _globals['_CURVATURE']._serialized_end=3875
-  _globals['_STATE']._serialized_start=3877
-  _globals['_STATE']._serialized_end=3944
+  _globals['_LOSSNAME']._serialized_start=4079
+  _globals['_LOSSNAME']._serialized_end=4274
+  _globals['_CURVATURE']._serialized_start=4276
+  _globals['_CURVATURE']._serialized_end=4356
+  _globals['_STATE']._serialized_start=4358
+  _globals['_STATE']._serialized_end=4425
   _globals['_MODELSPEC']._serialized_start=129
   _globals['_MODELSPEC']._serialized_end=794
   _globals['_MODELSPEC_MEASURESENTRY']._serialized_start=715
@@ -65,45 +65,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PENALTY_L2ENTRY']._serialized_start=1382
   _globals['_PENALTY_L2ENTRY']._serialized_end=1423
   _globals['_MODELINFO']._serialized_start=1426
-  _globals['_MODELINFO']._serialized_end=2044
-  _globals['_ESTIMATEMODELREQUEST']._serialized_start=2047
-  _globals['_ESTIMATEMODELREQUEST']._serialized_end=2278
-  _globals['_ESTIMATEMODELREQUEST_WEIGHTSENTRY']._serialized_start=2211
-  _globals['_ESTIMATEMODELREQUEST_WEIGHTSENTRY']._serialized_end=2278
-  _globals['_ESTIMATEMODELRESPONSE']._serialized_start=2281
-  _globals['_ESTIMATEMODELRESPONSE']._serialized_end=2467
-  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_start=2469
-  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_end=2511
-  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_start=2513
-  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_end=2556
-  _globals['_REGISTERMODELREQUEST']._serialized_start=2558
-  _globals['_REGISTERMODELREQUEST']._serialized_end=2676
-  _globals['_REGISTERHEADER']._serialized_start=2678
-  _globals['_REGISTERHEADER']._serialized_end=2768
-  _globals['_BLOBCHUNK']._serialized_start=2770
-  _globals['_BLOBCHUNK']._serialized_end=2811
-  _globals['_REGISTERMODELRESPONSE']._serialized_start=2813
-  _globals['_REGISTERMODELRESPONSE']._serialized_end=2874
-  _globals['_WATCHMODELREQUEST']._serialized_start=2876
-  _globals['_WATCHMODELREQUEST']._serialized_end=2933
-  _globals['_WATCHMODELRESPONSE']._serialized_start=2935
-  _globals['_WATCHMODELRESPONSE']._serialized_end=3037
-  _globals['_GETMODELREQUEST']._serialized_start=3039
-  _globals['_GETMODELREQUEST']._serialized_end=3094
-  _globals['_GETMODELRESPONSE']._serialized_start=3096
-  _globals['_GETMODELRESPONSE']._serialized_end=3152
-  _globals['_LISTMODELSREQUEST']._serialized_start=3154
-  _globals['_LISTMODELSREQUEST']._serialized_end=3173
-  _globals['_LISTMODELSRESPONSE']._serialized_start=3175
-  _globals['_LISTMODELSRESPONSE']._serialized_end=3233
-  _globals['_GETROWSREQUEST']._serialized_start=3236
-  _globals['_GETROWSREQUEST']._serialized_end=3375
-  _globals['_GETROWSRESPONSE']._serialized_start=3377
-  _globals['_GETROWSRESPONSE']._serialized_end=3479
-  _globals['_DELETEMODELREQUEST']._serialized_start=3481
-  _globals['_DELETEMODELREQUEST']._serialized_end=3554
-  _globals['_DELETEMODELRESPONSE']._serialized_start=3556
-  _globals['_DELETEMODELRESPONSE']._serialized_end=3595
-  _globals['_MODELSERVICE']._serialized_start=3947
-  _globals['_MODELSERVICE']._serialized_end=4625
+  _globals['_MODELINFO']._serialized_end=2077
+  _globals['_PLAN']._serialized_start=2080
+  _globals['_PLAN']._serialized_end=2492
+  _globals['_ESTIMATEMODELREQUEST']._serialized_start=2495
+  _globals['_ESTIMATEMODELREQUEST']._serialized_end=2726
+  _globals['_ESTIMATEMODELREQUEST_WEIGHTSENTRY']._serialized_start=2659
+  _globals['_ESTIMATEMODELREQUEST_WEIGHTSENTRY']._serialized_end=2726
+  _globals['_ESTIMATEMODELRESPONSE']._serialized_start=2729
+  _globals['_ESTIMATEMODELRESPONSE']._serialized_end=2948
+  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_start=2950
+  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_end=2992
+  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_start=2994
+  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_end=3037
+  _globals['_REGISTERMODELREQUEST']._serialized_start=3039
+  _globals['_REGISTERMODELREQUEST']._serialized_end=3157
+  _globals['_REGISTERHEADER']._serialized_start=3159
+  _globals['_REGISTERHEADER']._serialized_end=3249
+  _globals['_BLOBCHUNK']._serialized_start=3251
+  _globals['_BLOBCHUNK']._serialized_end=3292
+  _globals['_REGISTERMODELRESPONSE']._serialized_start=3294
+  _globals['_REGISTERMODELRESPONSE']._serialized_end=3355
+  _globals['_WATCHMODELREQUEST']._serialized_start=3357
+  _globals['_WATCHMODELREQUEST']._serialized_end=3414
+  _globals['_WATCHMODELRESPONSE']._serialized_start=3416
+  _globals['_WATCHMODELRESPONSE']._serialized_end=3518
+  _globals['_GETMODELREQUEST']._serialized_start=3520
+  _globals['_GETMODELREQUEST']._serialized_end=3575
+  _globals['_GETMODELRESPONSE']._serialized_start=3577
+  _globals['_GETMODELRESPONSE']._serialized_end=3633
+  _globals['_LISTMODELSREQUEST']._serialized_start=3635
+  _globals['_LISTMODELSREQUEST']._serialized_end=3654
+  _globals['_LISTMODELSRESPONSE']._serialized_start=3656
+  _globals['_LISTMODELSRESPONSE']._serialized_end=3714
+  _globals['_GETROWSREQUEST']._serialized_start=3717
+  _globals['_GETROWSREQUEST']._serialized_end=3856
+  _globals['_GETROWSRESPONSE']._serialized_start=3858
+  _globals['_GETROWSRESPONSE']._serialized_end=3960
+  _globals['_DELETEMODELREQUEST']._serialized_start=3962
+  _globals['_DELETEMODELREQUEST']._serialized_end=4035
+  _globals['_DELETEMODELRESPONSE']._serialized_start=4037
+  _globals['_DELETEMODELRESPONSE']._serialized_end=4076
+  _globals['_MODELSERVICE']._serialized_start=4428
+  _globals['_MODELSERVICE']._serialized_end=5106
 # @@protoc_insertion_point(module_scope)

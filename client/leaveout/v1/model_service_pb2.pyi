@@ -501,6 +501,7 @@ class ModelInfo(google.protobuf.message.Message):
     PREPARATION_FIELD_NUMBER: builtins.int
     CLASS_NAMES_FIELD_NUMBER: builtins.int
     CAVEATS_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it was registered under."""
     version: builtins.str
@@ -569,6 +570,10 @@ class ModelInfo(google.protobuf.message.Message):
     def caveats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What every caller must know to read its answers. Each answer carries these as notes."""
 
+    @property
+    def plan(self) -> global___Plan:
+        """The choices that it is built with."""
+
     def __init__(
         self,
         *,
@@ -596,15 +601,100 @@ class ModelInfo(google.protobuf.message.Message):
         preparation: leaveout.v1.preparation_pb2.Preparation | None = ...,
         class_names: collections.abc.Iterable[builtins.str] | None = ...,
         caveats: collections.abc.Iterable[builtins.str] | None = ...,
+        plan: global___Plan | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "distance", b"distance", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "caveats", b"caveats", "class_names", b"class_names", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "recall", b"recall", "regime", b"regime", "rows", b"rows", "state", b"state", "target_columns", b"target_columns", "temperature", b"temperature", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "classes", b"classes", "distance", b"distance", "penalty", b"penalty", "plan", b"plan", "preparation", b"preparation", "recall", b"recall"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_recall", b"_recall", "caveats", b"caveats", "class_names", b"class_names", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "device", b"device", "distance", b"distance", "index", b"index", "index_bytes", b"index_bytes", "inputs", b"inputs", "loss", b"loss", "measures", b"measures", "name", b"name", "notes", b"notes", "parameters", b"parameters", "penalty", b"penalty", "plan", b"plan", "preparation", b"preparation", "recall", b"recall", "regime", b"regime", "rows", b"rows", "state", b"state", "target_columns", b"target_columns", "temperature", b"temperature", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_distance", b"_distance"]) -> typing.Literal["distance"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_recall", b"_recall"]) -> typing.Literal["recall"] | None: ...
 
 global___ModelInfo = ModelInfo
+
+@typing.final
+class Plan(google.protobuf.message.Message):
+    """Every choice of a build, made from the model's shape, the rows, the options and the device. A version keeps its
+    plan on every server, but for `batch_bytes`, which changes no answer.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BACKEND_FIELD_NUMBER: builtins.int
+    CURVATURE_FIELD_NUMBER: builtins.int
+    PRECISION_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    SKETCH_SIDE_FIELD_NUMBER: builtins.int
+    CHUNK_ROWS_FIELD_NUMBER: builtins.int
+    BATCH_BYTES_FIELD_NUMBER: builtins.int
+    SURVEY_GRADIENT_FIELD_NUMBER: builtins.int
+    FISHER_SAMPLES_FIELD_NUMBER: builtins.int
+    FACTOR_ROWS_FIELD_NUMBER: builtins.int
+    EIGENVALUE_ROWS_FIELD_NUMBER: builtins.int
+    DEFLATION_BLOCKS_FIELD_NUMBER: builtins.int
+    CALIBRATION_ROWS_FIELD_NUMBER: builtins.int
+    CALIBRATION_PROBES_FIELD_NUMBER: builtins.int
+    REFINE_GROUPS_FIELD_NUMBER: builtins.int
+    HOLD_OUT_SUSPECTS_FIELD_NUMBER: builtins.int
+    VALIDATION_ROWS_FIELD_NUMBER: builtins.int
+    backend: builtins.str
+    """What runs the model: "graph"."""
+    curvature: global___Curvature.ValueType
+    """How the inverse curvature is held."""
+    precision: builtins.str
+    """The type of the arithmetic: "float32" or "float64"."""
+    index: builtins.str
+    """How training gradients are held: "whole", "factored" or "sketch"."""
+    sketch_side: builtins.int
+    """A sketch has the cube of this many buckets."""
+    chunk_rows: builtins.int
+    """The rows in each cached piece of the index."""
+    batch_bytes: builtins.int
+    """The working memory for one batch."""
+    survey_gradient: builtins.bool
+    """Whether the first pass takes the gradient, from which l2 is inferred and a standstill is seen."""
+    fisher_samples: builtins.int
+    """EK-FAC's random samples of the Fisher matrix for each row. With 0 it is exact."""
+    factor_rows: builtins.int
+    """The rows that EK-FAC's eigenvectors are estimated on."""
+    eigenvalue_rows: builtins.int
+    """The rows that its eigenvalues are estimated on."""
+    deflation_blocks: builtins.int
+    """The block products that find its stiffest directions. With 0 none are corrected."""
+    calibration_rows: builtins.int
+    """The rows whose steps set its scale, and as many more that resist them."""
+    calibration_probes: builtins.int
+    """The random sums of those rows' gradients."""
+    refine_groups: builtins.bool
+    """Whether a group's step takes conjugate gradients by default, with EK-FAC."""
+    hold_out_suspects: builtins.bool
+    """Whether suspects are judged by leave-one-out predictions."""
+    validation_rows: builtins.int
+    """The rows that a validation's training runs may see in all."""
+    def __init__(
+        self,
+        *,
+        backend: builtins.str = ...,
+        curvature: global___Curvature.ValueType = ...,
+        precision: builtins.str = ...,
+        index: builtins.str = ...,
+        sketch_side: builtins.int = ...,
+        chunk_rows: builtins.int = ...,
+        batch_bytes: builtins.int = ...,
+        survey_gradient: builtins.bool = ...,
+        fisher_samples: builtins.int = ...,
+        factor_rows: builtins.int = ...,
+        eigenvalue_rows: builtins.int = ...,
+        deflation_blocks: builtins.int = ...,
+        calibration_rows: builtins.int = ...,
+        calibration_probes: builtins.int = ...,
+        refine_groups: builtins.bool = ...,
+        hold_out_suspects: builtins.bool = ...,
+        validation_rows: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "batch_bytes", b"batch_bytes", "calibration_probes", b"calibration_probes", "calibration_rows", b"calibration_rows", "chunk_rows", b"chunk_rows", "curvature", b"curvature", "deflation_blocks", b"deflation_blocks", "eigenvalue_rows", b"eigenvalue_rows", "factor_rows", b"factor_rows", "fisher_samples", b"fisher_samples", "hold_out_suspects", b"hold_out_suspects", "index", b"index", "precision", b"precision", "refine_groups", b"refine_groups", "sketch_side", b"sketch_side", "survey_gradient", b"survey_gradient", "validation_rows", b"validation_rows"]) -> None: ...
+
+global___Plan = Plan
 
 @typing.final
 class EstimateModelRequest(google.protobuf.message.Message):
@@ -670,6 +760,7 @@ class EstimateModelResponse(google.protobuf.message.Message):
     BUDGET_BYTES_FIELD_NUMBER: builtins.int
     BUILD_SECONDS_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
     curvature: global___Curvature.ValueType
     """The curvature that would be used."""
     index: builtins.str
@@ -684,6 +775,10 @@ class EstimateModelResponse(google.protobuf.message.Message):
     """A rough time for the build on an idle server."""
     refusal: builtins.str
     """Why the version would be refused, if it cannot fit."""
+    @property
+    def plan(self) -> global___Plan:
+        """The choices that it would be built with."""
+
     def __init__(
         self,
         *,
@@ -694,8 +789,10 @@ class EstimateModelResponse(google.protobuf.message.Message):
         budget_bytes: builtins.int = ...,
         build_seconds: builtins.float = ...,
         refusal: builtins.str = ...,
+        plan: global___Plan | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["budget_bytes", b"budget_bytes", "build_seconds", b"build_seconds", "curvature", b"curvature", "device_bytes", b"device_bytes", "index", b"index", "index_bytes", b"index_bytes", "refusal", b"refusal"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["budget_bytes", b"budget_bytes", "build_seconds", b"build_seconds", "curvature", b"curvature", "device_bytes", b"device_bytes", "index", b"index", "index_bytes", b"index_bytes", "plan", b"plan", "refusal", b"refusal"]) -> None: ...
 
 global___EstimateModelResponse = EstimateModelResponse
 

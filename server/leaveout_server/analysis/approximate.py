@@ -70,8 +70,8 @@ def approximate_leave_one_out(
     engine: Engine, inverse: KroneckerInverse, numbers: Tensor | None, method: Method
 ) -> Iterator[RowEffects]:
     objective = engine.fit.objective
-    count = objective.network.footprint(objective.rows.first).output_shape.numel()
-    row_bytes = objective.dot_bytes(1 + count if count <= _FEW_OUTPUTS else 2, len(inverse.deflation))
+    count = objective.footprint.outputs
+    row_bytes = objective.footprint.dot_bytes(1 + count if count <= _FEW_OUTPUTS else 2, len(inverse.deflation))
     if method in (Method.NEWTON, Method.REFIT):
         row_bytes += 10 * objective.theta.nbytes
     elif count > _FEW_OUTPUTS:

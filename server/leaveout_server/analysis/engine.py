@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from leaveout_server.backends.graph.network import Network
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.index.base import Index
 from leaveout_server.model.losses import Link
 from leaveout_server.model.measures import Measure
+from leaveout_server.model.network import Network
+from leaveout_server.model.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,9 @@ class Engine:
     fit: Fit
     index: Index
     measures: Mapping[str, Measure]
-    classes: int  # 0 unless each row has one class
+    task: Task
     link: Link
     class_weights: Sequence[float]  # the row weight of a new row of each class, if classes are weighted
-    tokens: tuple[int, int] | None  # the position of an input, and the value in it that marks padding
     remembered: dict[str, Tensor] = field(default_factory=dict)  # small results that every caller shares
 
     @property

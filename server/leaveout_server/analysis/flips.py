@@ -72,9 +72,9 @@ class _Search:
         return _Attempt(rows, group, value, left, effect.undefined.get(0, ""))
 
     def first_order(self, left: float) -> tuple[Tensor, Tensor]:
-        """The rows that push the right way, best first, and by how much. A sketch gives as many as could matter."""
+        """The rows that push the right way, best first, and by how much. Costly rows come only as needed."""
         index, select = self._engine.index, Select.POSITIVE if self._sign > 0 else Select.NEGATIVE
-        count = min(self._most, _FIRST_SHORTLIST) if index.kind == "sketch" else self._most
+        count = min(self._most, _FIRST_SHORTLIST) if index.runs_model else self._most
         while True:
             top = index.top(self.queries.gradients, None, count, select)
             gains = self._sign * top.scores[0].cpu()

@@ -25,7 +25,6 @@ from leaveout_server.model.autograd import by_row
 
 LOST = "only the removed rows decide a direction of the parameters that this depends on; add a penalty"
 _REFINING_STEPS = 4
-_MOST_REFINING_PRODUCTS = 1e11
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def best_method(fit: Fit) -> Method:
         return Method.REFIT
     if fit.inverse.exact or fit.settled:
         return Method.NEWTON
-    return Method.REFINED_STEP if fit.objective.pass_products <= _MOST_REFINING_PRODUCTS else Method.FIRST_ORDER
+    return Method.REFINED_STEP if fit.objective.plan.refine_groups else Method.FIRST_ORDER
 
 
 class Group:
@@ -97,7 +96,7 @@ class Group:
         roots = self.step.new_zeros(0, size)
         for part in objective.rows.map(
             lambda batch: objective.weighted_roots(batch).flat().flatten(0, 1),
-            objective.row_bytes(objective.rank, 3 * objective.rank * size),
+            objective.footprint.row_bytes(objective.rank, 3 * objective.rank * size),
             numbers,
         ):
             roots = torch.cat([roots, part])

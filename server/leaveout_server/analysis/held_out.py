@@ -12,16 +12,6 @@ from leaveout_server.analysis.row_effects import RowEffects
 from leaveout_server.curvature.ekfac import KroneckerInverse
 from leaveout_server.passes.batches import Batch
 
-_MOST_GRADIENT_ELEMENTS = 2**29
-
-
-def is_affordable(engine: Engine) -> bool:
-    """Leaving each row out takes longer than a build where many whole gradients have to be formed."""
-    network, rows = engine.given, engine.fit.objective.rows
-    layers = zip(network.layout.layers, network.footprint(rows.first).single, strict=True)
-    elements = len(rows) * sum(layer.size for layer, single in layers if not single)
-    return engine.fit.inverse.exact or elements <= _MOST_GRADIENT_ELEMENTS
-
 
 def is_accurate(engine: Engine) -> bool:
     """Whether the estimates are close to real refits. A network's are noisy, and keep some of what it memorised."""
@@ -49,7 +39,7 @@ def hold_out(engine: Engine, losses: Tensor | None, outputs: Tensor | None) -> N
 def loss_changes(engine: Engine) -> Tensor:
     """The rise in each row's own loss; to first order where more is not affordable."""
     objective, inverse = engine.fit.objective, engine.fit.inverse
-    if is_affordable(engine):
+    if objective.plan.hold_out_suspects:
         # Nothing else can speak for or against a row that alone decides a direction of the parameters.
         return torch.cat([torch.from_numpy(x.loo_losses - x.losses) for x in _effects(engine)]).nan_to_num(0, 0, 0)
     assert isinstance(inverse, KroneckerInverse)
@@ -60,5 +50,5 @@ def loss_changes(engine: Engine) -> Tensor:
         gradients = trace.gradients(torch.stack([loss.gradients(trace.outputs, batch) for loss in both], 1))
         return [inverse.products_with_first(inverse.rotate(gradients))[:, -1] * batch.weights]
 
-    row_bytes = objective.dot_bytes(len(both), len(inverse.deflation))
+    row_bytes = objective.footprint.dot_bytes(len(both), len(inverse.deflation))
     return objective.rows.collect(work, row_bytes, stage="leaving rows out")[0]

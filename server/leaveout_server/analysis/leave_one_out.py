@@ -85,8 +85,8 @@ def _products(left: Tensor, right: Tensor) -> Tensor:
 
 def _row_bytes(engine: Engine) -> int:
     objective = engine.fit.objective
-    terms = objective.network.footprint(objective.rows.first).output_shape.numel()
-    needed = objective.row_bytes(terms, (4 * terms + 4) * len(objective.theta) + 3 * terms**2)
+    terms = objective.footprint.outputs
+    needed = objective.footprint.row_bytes(terms, (4 * terms + 4) * len(objective.theta) + 3 * terms**2)
     # On a CPU, smaller batches reuse memory that is already in its cache.
     return 4 * needed if objective.theta.is_cpu else needed
 

@@ -7,46 +7,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.analysis.held_out import hold_out, is_accurate, is_affordable
+from leaveout_server.analysis.held_out import hold_out, is_accurate
 from leaveout_server.analysis.neighbours import FLOOR, held_out_evidence
 from leaveout_server.model import losses
+from leaveout_server.model.tasks import SeveralLabels
 from leaveout_server.passes.batches import Batch
 
 _FEW_TARGETS = 64
 _WRONG_SHARE = 0.2  # of a bad row's targets
-_UPPER_DECILE = 2.706  # of a squared standard normal
 
 
 def _is_few(engine: Engine) -> bool:
     """Whether each output has a target of its own, and all of them can be held."""
-    first = engine.fit.objective.rows.first
-    size = engine.given.footprint(first).output_shape.numel()
+    first, size = engine.fit.objective.rows.first, engine.fit.objective.footprint.outputs
     return first.targets is not None and first.targets.numel() == size <= _FEW_TARGETS
 
 
 def is_by_target(engine: Engine) -> bool:
     """Whether the loss is a likelihood of each target, so that one wrong target can stand out among many."""
     objective = engine.fit.objective
-    if isinstance(objective.loss.plain, losses.SquaredError):
-        return _is_few(engine) and engine.given.footprint(objective.rows.first).output_shape.numel() > 1
-    return isinstance(objective.loss.plain, losses.BinaryCrossEntropy | losses.CrossEntropy | losses.Poisson)
-
-
-def _deviances(loss: losses.Loss, outputs: Tensor, targets: Tensor) -> Tensor:
-    """Each target's negative log-likelihood, less the least that it can be. Squared errors need all rows at once."""
-    if isinstance(loss, losses.CrossEntropy):
-        if targets.shape == outputs.shape:
-            return F.kl_div(outputs.log_softmax(1), targets.to(outputs), reduction="none").sum(1)
-        return F.cross_entropy(outputs, targets.reshape(len(outputs), *outputs.shape[2:]).long(), reduction="none")
-    targets = targets.to(outputs).reshape(outputs.shape)
-    if isinstance(loss, losses.Poisson):
-        return outputs.exp() - targets * (outputs + 1) + targets.xlogy(targets)
-    if isinstance(loss, losses.BinaryCrossEntropy):
-        least = torch.special.entr(targets) + torch.special.entr(1 - targets)
-        return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none") - least
-    squares = (outputs - targets).square()
-    variances = squares.kthvalue(math.ceil(0.9 * len(squares)), 0).values / _UPPER_DECILE
-    return (squares / (2 * torch.where(variances > 0, variances, squares.mean(0)))).nan_to_num(0)
+    if objective.loss.plain.quadratic:
+        return _is_few(engine) and objective.footprint.outputs > 1
+    return objective.loss.plain.on_log_scale
 
 
 def _surprise(deviances: Tensor) -> Tensor:
@@ -67,10 +49,10 @@ def misfits(engine: Engine) -> dict[str, Tensor]:
             return [loss.values(outputs, batch)]
         targets = losses.targets_of(batch)
         labelled = (targets.reshape(len(batch), -1) != losses.IGNORED).any(1)
-        return [torch.where(labelled, _surprise(_deviances(loss, outputs, targets)), -torch.inf)]
+        return [torch.where(labelled, _surprise(loss.deviances(outputs, targets)), -torch.inf)]
 
     # Whole rows, as the shape of the outputs may depend on their padding.
-    parts = objective.rows.map(work, objective.pass_bytes(), stage="predicting")
+    parts = objective.rows.map(work, objective.footprint.pass_bytes(), stage="predicting")
     scores, *rest = map(torch.cat, zip(*parts, strict=True))
     scores = torch.where(scores.isnan(), -torch.inf, scores)  # as for a masked mean, on a row that is all gaps
     trusted = is_accurate(engine)  # or else the plain outputs rank better
@@ -80,18 +62,18 @@ def misfits(engine: Engine) -> dict[str, Tensor]:
         return {"scores": scores}
 
     outputs, targets = rest
-    if isinstance(loss, losses.BinaryCrossEntropy):
+    if isinstance(engine.task, SeveralLabels):
         predicted = outputs = outputs.flatten(1)
         if evidence := held_out_evidence(objective, targets.flatten(1).to(outputs)):
             outputs = sum(evidence, (outputs.sigmoid() + FLOOR).log() - ((-outputs).sigmoid() + FLOOR).log())
             predicted = outputs / 2  # the opinions overlap, so their sum is too sure
     else:
         predicted = outputs if trusted else outputs.clone()
-        if is_affordable(engine):
+        if objective.plan.hold_out_suspects:
             hold_out(engine, scores if trusted else None, predicted)
     shape = (-1,) if targets[0].numel() == 1 else targets.shape
     return {
-        "scores": _surprise(_deviances(loss, outputs, targets)) if by_target else scores,
+        "scores": _surprise(loss.deviances(outputs, targets)) if by_target else scores,
         "targets": targets.reshape(shape),
         "suggested": loss.prediction(predicted).reshape(shape),
     }

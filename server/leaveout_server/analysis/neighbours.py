@@ -51,7 +51,7 @@ def _features(objective: Objective) -> Tensor | None:
             parts.append(bag.scatter_(1, buckets, 1.0))
         return parts
 
-    parts = rows.collect(work, objective.row_bytes(extra=_MOST_FEATURES), stage="reading features")
+    parts = rows.collect(work, objective.footprint.row_bytes(extra=_MOST_FEATURES), stage="reading features")
     if network.is_linear and not tokens and parts[0].ne(0).float().mean() > 0.1:
         parts[0] = parts[0] / parts[0].std(0, correction=0).clamp_min(1e-30)  # a table's columns have any units
     if tokens:

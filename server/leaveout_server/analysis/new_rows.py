@@ -37,7 +37,9 @@ def score_new(engine: Engine, question: Question, candidates: Rows) -> Iterator[
             return [weights, inverse.unseen(objective.row_gradients(batch).flat()[:, 0])]
         return [weights, torch.zeros(len(batch), dtype=torch.bool, device=outputs.device)]
 
-    weights, novel = candidates.collect(check, objective.row_bytes(extra=3 * len(network.theta) * inverse.singular))
+    weights, novel = candidates.collect(
+        check, objective.footprint.row_bytes(extra=3 * len(network.theta) * inverse.singular)
+    )
 
     if coupling := objective.coupling:
         coupling = replace(coupling, features=row_features(objective, coupling.point, coupling.used))

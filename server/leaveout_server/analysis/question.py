@@ -10,11 +10,11 @@ from torch import Tensor
 
 from leaveout.wire.errors import InvalidArgument, listing
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.backends.graph.network import Network
 from leaveout_server.model.autograd import backward
 from leaveout_server.model.gradients import Gradients
 from leaveout_server.model.layout import as_gradients
-from leaveout_server.model.measures import Margin, Measure, Output, TagMargin, predicted_classes
+from leaveout_server.model.measures import Measure, Output
+from leaveout_server.model.network import Network
 from leaveout_server.passes.batches import Batch
 from leaveout_server.passes.rows import Rows
 
@@ -74,27 +74,14 @@ def ask(engine: Engine, choice: MeasureChoice, queries: Rows | None) -> Question
     return _AboutOutputs(engine, *_resolve(engine, choice, queries.first), queries)
 
 
-def _margin(engine: Engine) -> Measure | None:
-    """Of a row's one class, or of the tags of a model that classifies each token or pixel."""
-    if engine.classes:
-        return Margin(engine.classes)
-    loss, row = engine.fit.objective.loss.plain, engine.fit.objective.rows.first
-    if loss.name not in ("cross_entropy", "custom") or row.targets is None or row.targets.is_floating_point():
-        return None
-    shape, tags = engine.given.footprint(row).output_shape, row.targets.shape[1:]
-    if tags and loss.name == "custom" and shape[:-1] == tags and shape[-1] > 1:
-        return TagMargin(-1, engine.tokens)
-    return TagMargin(1, engine.tokens) if tags and shape[1:] == tags and shape[0] > 1 else None
-
-
 def _resolve(engine: Engine, choice: str | int | None, query: Batch) -> tuple[str, Measure]:
-    loss, margin = engine.fit.objective.loss.plain, _margin(engine)
+    loss, margin = engine.fit.objective.loss.plain, engine.task.margin
     if choice is None:
         if query.targets is not None or not loss.needs_targets:
             choice = "loss"
         elif margin:
             choice = "margin"
-        elif (outputs := engine.given.footprint(query).output_shape.numel()) == 1:
+        elif (outputs := engine.given.footprint(query).outputs) == 1:
             choice = 0
         else:
             raise InvalidArgument(f"the model has {outputs} outputs; give targets, or choose one as the measure")
@@ -120,10 +107,7 @@ class _AboutOutputs(Question):
     def _checked(self, batch: Batch, outputs: Tensor) -> Batch:
         """Checks a batch against its outputs at the given weights, and predicts any targets that it lacks."""
         if batch.targets is None and self._measure.needs_targets:
-            if self._engine.classes:
-                return batch.with_targets(predicted_classes(outputs))
-            if isinstance(margin := _margin(self._engine), TagMargin):
-                batch = batch.with_targets(margin.predicted(outputs, batch))
+            batch = self._engine.task.with_predicted_targets(outputs, batch)
         self._measure.check(outputs, batch)
         return batch
 
@@ -149,7 +133,7 @@ class _AboutOutputs(Question):
         )
 
     def map(self, work: Callable[[QueryBatch], T], query_bytes: int) -> Iterator[T]:
-        row_bytes = self._engine.given.row_bytes(self._queries.first) + query_bytes
+        row_bytes = self._engine.given.footprint(self._queries.first).row_bytes() + query_bytes
         return self._queries.map(lambda batch: work(self._evaluated(batch)), row_bytes)
 
     def values_under(self, network: Network) -> Iterator[Tensor]:
@@ -157,7 +141,7 @@ class _AboutOutputs(Question):
             checked = self._checked(batch, self._engine.given.outputs(batch))
             return self._measure.values(network.outputs(batch), checked)
 
-        return self._queries.map(work, network.pass_bytes(self._queries.first))
+        return self._queries.map(work, network.footprint(self._queries.first).pass_bytes())
 
     def mean(self) -> "_Linearised":
         engine, queries = self._engine, self._queries
@@ -172,7 +156,7 @@ class _AboutOutputs(Question):
             gradient = backward(self._measure.values(outputs, batch), [live], batch.weights)[0]
             return [values @ batch.weights, gradient]
 
-        value, gradient = queries.sum(work, network.pass_bytes(queries.first))
+        value, gradient = queries.sum(work, network.footprint(queries.first).pass_bytes())
         return _Linearised(engine, self.name, value, gradient, 1)
 
 

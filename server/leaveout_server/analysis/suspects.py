@@ -1,6 +1,5 @@
 """Training rows whose labels the other rows do not bear out."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +8,11 @@ from torch import Tensor
 
 from leaveout.wire.errors import FailedPrecondition
 from leaveout_server.analysis.engine import Engine
-from leaveout_server.analysis.held_out import hold_out, is_accurate, is_affordable, loss_changes
+from leaveout_server.analysis.held_out import hold_out, is_accurate, loss_changes
 from leaveout_server.analysis.influence import to_host
 from leaveout_server.analysis.misfits import is_by_target, misfits
 from leaveout_server.analysis.neighbours import FLOOR, held_out_guesses
-from leaveout_server.model.losses import CausalLanguageModel, targets_of
+from leaveout_server.model.losses import targets_of
 from leaveout_server.passes.batches import Batch
 
 _MODEL_WEIGHTS = (1, 2, 4, 8, 100)
@@ -30,7 +29,9 @@ class Suspects:
 
 
 def find_suspects(engine: Engine, count: int) -> Suspects:
-    known, (measure, rank) = engine.remembered, _statistic(engine)
+    known, measure = engine.remembered, engine.task.suspicion
+    rank = {"doubt": _doubts, "loss": misfits, "loss_change": lambda _: {"scores": loss_changes(engine)}}[measure]
+    measure = "surprise" if measure == "loss" and is_by_target(engine) else measure
     if "suspects/scores" not in known:
         known |= {f"suspects/{name}": values.cpu() for name, values in rank(engine).items()}
     rows = known["suspects/scores"].argsort(descending=True, stable=True)[:count]
@@ -41,29 +42,21 @@ def find_suspects(engine: Engine, count: int) -> Suspects:
     return Suspects(measure, to_host(rows), to_host(scores[rows]), *labels)
 
 
-def _statistic(engine: Engine) -> tuple[str, Callable[[Engine], dict[str, Tensor]]]:
-    if engine.classes:
-        return "doubt", _doubts
-    if isinstance(engine.fit.objective.loss.plain, CausalLanguageModel):
-        return "loss_change", lambda engine: {"scores": loss_changes(engine)}
-    return "surprise" if is_by_target(engine) else "loss", misfits
-
-
 def _log_chances(outputs: Tensor) -> Tensor:
     logits = outputs.flatten(1) if outputs.ndim > 1 else outputs[:, None]
     return (torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits).log_softmax(1)
 
 
 def _doubts(engine: Engine) -> dict[str, Tensor]:
-    objective, classes = engine.fit.objective, engine.classes
+    objective, classes = engine.fit.objective, engine.task.classes
 
     def work(batch: Batch) -> list[Tensor]:
         targets = targets_of(batch).reshape(len(batch), -1)
         labels = targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0].round().long()
         return [labels, objective.network.outputs(batch)]
 
-    labels, outputs = objective.rows.collect(work, objective.pass_bytes(), stage="predicting")
-    if is_affordable(engine):
+    labels, outputs = objective.rows.collect(work, objective.footprint.pass_bytes(), stage="predicting")
+    if objective.plan.hold_out_suspects:
         hold_out(engine, None, outputs)
     own = _log_chances(outputs)
     if not (labels >= 0).any():

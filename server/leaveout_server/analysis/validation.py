@@ -56,15 +56,15 @@ def _question(engine: Engine, choice: MeasureChoice, queries: Rows | None) -> tu
         count = max(1, min(_QUERIES, len(rows) // 4))
         watched = order[: 4 * count]
         targets = rows.source.take(watched).targets
-        if engine.classes and targets is not None:
+        if engine.task.classes and targets is not None:
             watched = watched[(targets.reshape(len(watched), -1)[:, 0] != IGNORED).cpu()]
         if not len(watched):
             raise FailedPrecondition("too few training rows have a label to be watched; pass queries")
         queries, order = rows.over(Chosen(rows.source, watched[:count])), order[~torch.isin(order, watched[:count])]
     # A loss hardly moves for the many queries that a model is sure of, and these move alike for all.
-    if choice is None and engine.classes:
+    if choice is None and engine.task.classes:
         choice = "margin"
-    elif choice is None and engine.given.footprint(rows.first).output_shape.numel() == 1:
+    elif choice is None and engine.given.footprint(rows.first).outputs == 1:
         choice = 0
     return ask(engine, choice, queries), order
 

@@ -7,13 +7,7 @@ overstates every step. So those directions are deflated, and what is left is sca
 import torch
 from torch import Tensor
 
-from leaveout_server.curvature.ekfac import (
-    MOST_EXACT_OUTPUTS,
-    KroneckerInverse,
-    formed_elements,
-    gradient_products,
-    samples_per_row,
-)
+from leaveout_server.curvature.ekfac import KroneckerInverse, formed_elements
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
 from leaveout_server.model.gradients import Gradients
@@ -21,30 +15,19 @@ from leaveout_server.passes.batches import Batch
 from leaveout_server.passes.seeded import seeded_signs
 
 _DEFLATED = 8
-_MOST_DEFLATED_PARAMETERS = 2**22
-_MOST_DEFLATION_PRODUCTS = 1e10  # in one pass over the rows
-# A small model gets more block products, after which the directions hardly depend on the random start.
-_BLOCKS, _SMALL_MODEL_BLOCKS = 2, 4
-_SMALL_MODEL_PARAMETERS, _SMALL_MODEL_PRODUCTS = 2**20, 1e10
-_PROBES = 32
-_PROBE_ELEMENTS = 2**26
 
 
 def calibrate(objective: Objective, inverse: KroneckerInverse, added: Tensor) -> KroneckerInverse:
     """`added` is the diagonal of penalty and damping."""
     rows, size = objective.rows, len(objective.theta)
-    products = objective.pass_products // len(rows) + size
-    order = rows.sample(len(rows), in_order=False)
-    sample = min(max(32, min(1024, int(4e9 // products))), -(-len(rows) // 2))
+    order, sample = rows.sample(len(rows), in_order=False), objective.plan.calibration_rows
     rows.scheduler.pause("calibrating")
-    affordable = size <= _MOST_DEFLATED_PARAMETERS and objective.pass_products <= _MOST_DEFLATION_PRODUCTS
-    # With many outputs the stiff directions are many too, and deflating a few changes nothing.
-    if affordable and objective.rank <= MOST_EXACT_OUTPUTS:
+    if objective.plan.deflation_blocks:
         inverse = _deflated(objective, inverse, added, _probes(objective, order[: 2 * sample], min(size, _DEFLATED)))
 
     # The best length for the steps that rows' gradients ask for, over the length that they are given.
     own, others = order[:sample], order[sample : 2 * sample]
-    gradients = _probes(objective, own, max(1, min(_PROBES, _PROBE_ELEMENTS // size)))
+    gradients = _probes(objective, own, objective.plan.calibration_probes)
     steps = inverse.solve(gradients)
     resisted = float((steps.square() @ added).sum()) + float(_curvature_along(objective, steps, own)[0])
     if len(others):
@@ -64,17 +47,17 @@ def _signed_sums(objective: Objective, numbers: Tensor, count: int) -> list[Tens
         signs = seeded_signs(objective.rows.keys[batch.numbers], (1, count), objective.theta)
         return [term.transposed_times(signs) for term in objective.row_gradients(batch).terms]
 
-    return objective.rows.sum(work, objective.row_bytes(), numbers.sort().values)
+    return objective.rows.sum(work, objective.footprint.row_bytes(), numbers.sort().values)
 
 
 @summed
 def _curvature_along(objective: Objective, directions: Tensor, numbers: Tensor) -> list[Tensor]:
-    matrices, samples = objective.network.layout.matrices(directions.contiguous()), samples_per_row(objective)
+    matrices, samples = objective.network.layout.matrices(directions.contiguous()), objective.plan.fisher_samples
 
     def work(batch: Batch) -> list[Tensor]:
         return [objective.root_gradients(batch, samples, draw=2).dot(matrices).square().sum((1, 2)) @ batch.weights]
 
-    row_bytes = objective.dot_bytes(samples or objective.rank, len(directions))
+    row_bytes = objective.footprint.dot_bytes(samples or objective.rank, len(directions))
     return objective.rows.sum(work, row_bytes, numbers.sort().values)
 
 
@@ -88,7 +71,7 @@ def _curvature_times(objective: Objective, directions: Tensor) -> list[Tensor]:
         along = roots.dot(matrices)
         return [term.transposed_times(along) for term in roots.terms]
 
-    row_bytes = objective.dot_bytes(objective.rank, len(directions))
+    row_bytes = objective.footprint.dot_bytes(objective.rank, len(directions))
     return objective.rows.sum(work, row_bytes + objective.rank * formed_elements(objective) * directions.itemsize)
 
 
@@ -97,11 +80,9 @@ def _deflated(objective: Objective, inverse: KroneckerInverse, added: Tensor, st
 
     They are brought down to the next eigenvalue, so it matters little which of two close ones is the last.
     """
-    size, products = len(objective.theta), objective.rank * gradient_products(objective)
-    small = size <= _SMALL_MODEL_PARAMETERS and products <= _SMALL_MODEL_PRODUCTS
     image = inverse.whiten(start)
     basis = images = image[:0]
-    for _ in range(min(_SMALL_MODEL_BLOCKS if small else _BLOCKS, -(-size // len(start)))):
+    for _ in range(min(objective.plan.deflation_blocks, -(-len(objective.theta) // len(start)))):
         block = torch.linalg.qr(torch.cat([basis, image]).mT).Q.mT[len(basis) :]
         directions = inverse.unwhiten(block)
         image = inverse.whiten(torch.cat(_curvature_times(objective, directions)).mT + added * directions)

@@ -44,4 +44,4 @@ def _moments(objective: Objective, places: Sequence[int], origins: Sequence[Tens
         shifted = [x - origin for x, origin in zip(_inputs(objective, places, batch), origins, strict=True)]
         return [torch.stack([x.sum(0), x.square().sum(0)]) / len(objective.rows) for x in shifted]
 
-    return objective.rows.sum(work, objective.row_bytes())
+    return objective.rows.sum(work, objective.footprint.row_bytes())

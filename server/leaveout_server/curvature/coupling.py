@@ -62,7 +62,7 @@ def _pass(
         totals = batch.weights @ terms
         return [totals] if multipliers is None else list(backward(totals, live, multipliers))
 
-    return objective.rows.sum(work, objective.pass_bytes(len(thetas)) + 4 * sums.nbytes)
+    return objective.rows.sum(work, objective.footprint.pass_bytes(len(thetas)) + 4 * sums.nbytes)
 
 
 def evaluate(objective: "Objective", thetas: Tensor, removed: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,7 +95,7 @@ def row_features(objective: "Objective", point: Tensor, used: Tensor) -> Tensor:
         parts = _row_parts(objective, objective.network.outputs(batch), batch, point.detach().requires_grad_())
         return [parts.detach()[:, used]]
 
-    return objective.rows.collect(work, objective.pass_bytes() + 4 * point.nbytes)[0]
+    return objective.rows.collect(work, objective.footprint.pass_bytes() + 4 * point.nbytes)[0]
 
 
 def couple(objective: "Objective", point: Tensor) -> Coupling:
@@ -112,7 +112,7 @@ def couple(objective: "Objective", point: Tensor) -> Coupling:
         parts = _row_parts(objective, objective.network.at(theta).outputs(batch), batch, live)
         return jacobians(parts.sum(0), live, theta)
 
-    inner, slopes = objective.rows.sum(work, objective.pass_bytes(2) + 4 * point.nbytes)
+    inner, slopes = objective.rows.sum(work, objective.footprint.pass_bytes(2) + 4 * point.nbytes)
     live = point.detach().requires_grad_()
     sums, multipliers = live.chunk(2)
     head = definition.value(sums[None])[0] - multipliers @ sums

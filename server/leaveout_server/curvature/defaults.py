@@ -81,7 +81,7 @@ def _squared_gradients(objective: Objective) -> list[Tensor]:
         ones = torch.ones_like(batch.weights)
         return [torch.stack([term.squares(ones).sum() for term in objective.row_gradients(batch).terms]).sum()]
 
-    return objective.rows.sum(work, objective.row_bytes())
+    return objective.rows.sum(work, objective.footprint.row_bytes())
 
 
 def _least(is_enough: Callable[[float], bool], low: float, high: float) -> float:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.curvature.products import hessian_product
 from leaveout_server.curvature.sharing import summed
 from leaveout_server.model.gradients import Gradients, total
 from leaveout_server.model.layout import Layout
@@ -109,7 +110,7 @@ def _gauss_newton_matrix(objective: Objective) -> list[Tensor]:
         flat = roots.flat()
         return [torch.cat([term.transposed_times(flat) for term in roots.terms])]
 
-    row_bytes = objective.row_bytes(objective.rank, (objective.rank + 1) * len(objective.theta))
+    row_bytes = objective.footprint.row_bytes(objective.rank, (objective.rank + 1) * len(objective.theta))
     return objective.rows.sum(work, row_bytes, stage="curvature")
 
 
@@ -127,7 +128,7 @@ class ParameterSpace:
     def hessian(cls, objective: Objective) -> "ParameterSpace":
         matrix = torch.diag(torch.ones_like(objective.theta))
         for columns in matrix.split(128):
-            columns.copy_(objective.hessian_product(columns))
+            columns.copy_(hessian_product(objective, columns))
         return cls((matrix + matrix.mT) / 2)
 
     def multiply(self, vectors: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from leaveout.v1.model_service_pb2 import Plan
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.curvature.sharing import summed
@@ -17,11 +18,6 @@ from leaveout_server.passes.checkpoints import Checkpoints, Interval, Tensors, d
 
 # A side wider than this keeps its own axes as its basis, so memory grows with the layer and not its square.
 WIDEST_SIDE = 4200
-MOST_EXACT_OUTPUTS = 32
-_EXACT_PRODUCTS = 2e11
-_PRODUCTS_FOR_AN_ELEMENT = 40  # forming a whole gradient is bound by memory, not by arithmetic
-_ENOUGH_SAMPLES, _ENOUGH_WIDE_SAMPLES = 4096, 256  # a sample of many outputs already averages over them
-_FACTOR_ROWS, _EIGENVALUE_ROWS = 512, 1024
 
 
 def rotated_sides(layer: Layer) -> tuple[bool, bool]:
@@ -30,69 +26,8 @@ def rotated_sides(layer: Layer) -> tuple[bool, bool]:
 
 def formed_elements(objective: Objective) -> int:
     """Of one gradient, in the layers that are neither one outer product nor a lookup."""
-    layers = zip(objective.network.layout.layers, objective.network.footprint(objective.rows.first).single, strict=True)
+    layers = zip(objective.network.layout.layers, objective.footprint.single, strict=True)
     return sum(layer.size for layer, single in layers if not (single or layer.looked_up))
-
-
-def gradient_products(objective: Objective) -> int:
-    """Roughly, the multiplications in a pass that takes one gradient of each row."""
-    return objective.pass_products + len(objective.rows) * formed_elements(objective) * _PRODUCTS_FOR_AN_ELEMENT
-
-
-def samples_per_row(objective: Objective) -> int | None:
-    """None where the exact Fisher, with one backward pass for each output, is affordable."""
-    rows, rank = len(objective.rows), objective.rank
-    samples = min(8, -(-(_ENOUGH_SAMPLES if rank <= MOST_EXACT_OUTPUTS else _ENOUGH_WIDE_SAMPLES) // rows))
-    size = objective.network.footprint(objective.rows.first)
-    each = gradient_products(objective)
-    cheap = (all(size.single) and size.forward <= 2 * size.products) or rank * each <= _EXACT_PRODUCTS
-    if rank == 1 or (cheap and rank <= MOST_EXACT_OUTPUTS):
-        return None
-    return samples if samples * each <= _EXACT_PRODUCTS else 1
-
-
-def _sides(objective: Objective) -> list[tuple[int, int]]:
-    """The groups and the size of each side that is rotated."""
-    return [
-        (layer.groups, size)
-        for layer in objective.network.layout.layers
-        for size, rotated in zip((layer.outputs, layer.inputs), rotated_sides(layer), strict=True)
-        if rotated
-    ]
-
-
-def _rows_used(objective: Objective, enough: int) -> int:
-    """Where a pass is costly, a sample of at least `enough` rows stands for all."""
-    rows = len(objective.rows)
-    return min(rows, max(enough, int(rows * _EXACT_PRODUCTS / max(1, objective.pass_products))))
-
-
-def build_bytes(objective: Objective) -> int:
-    factors = sum(groups * size**2 for groups, size in _sides(objective))
-    return objective.theta.itemsize * (3 * factors + 7 * len(objective.theta))
-
-
-def build_products(objective: Objective) -> int:
-    """Roughly, the multiplications in a build, its index included."""
-    size, sides = objective.network.footprint(objective.rows.first), _sides(objective)
-    cotangents, rows = samples_per_row(objective) or objective.rank, len(objective.rows)
-    turning = size.products * sum(groups * side**2 for groups, side in sides) // len(objective.theta)
-    sampled = cotangents * (_rows_used(objective, _FACTOR_ROWS) + _rows_used(objective, _EIGENVALUE_ROWS))
-    passes = (sampled + rows) * (2 * size.forward + size.products + turning) + rows * size.forward
-    return passes + 10 * sum(groups * side**3 for groups, side in sides)
-
-
-def describe(objective: Objective) -> list[str]:
-    samples = samples_per_row(objective)
-    fisher = "exact" if samples is None else f"estimated from {samples} seeded sample(s) for each row"
-    notes = [f"the Fisher matrix is {fisher}"]
-    if (used := _rows_used(objective, _EIGENVALUE_ROWS)) < len(objective.rows):
-        notes.append(f"the curvature is estimated on {used} random rows")
-    for layer in objective.network.layout.layers:
-        for side, size in (("output", layer.outputs), ("input", layer.inputs)):
-            if size > WIDEST_SIDE:
-                notes.append(f"{layer.weight} is {size} wide, so its {side} factor is diagonal")
-    return notes
 
 
 @dataclass(frozen=True)
@@ -111,7 +46,7 @@ class Bases:
 
 @summed
 def _moments(objective: Objective, numbers: Tensor) -> list[Tensor]:
-    samples, wanted = samples_per_row(objective), list(map(rotated_sides, objective.network.layout.layers))
+    samples, wanted = objective.plan.fisher_samples, list(map(rotated_sides, objective.network.layout.layers))
 
     def work(batch: Batch) -> list[Tensor]:
         return [
@@ -121,19 +56,21 @@ def _moments(objective: Objective, numbers: Tensor) -> list[Tensor]:
             if rotated
         ]
 
-    return objective.rows.sum(work, objective.row_bytes(samples or objective.rank), numbers, "factors", "factor-sums")
+    return objective.rows.sum(
+        work, objective.footprint.row_bytes(samples or objective.rank), numbers, "factors", "factor-sums"
+    )
 
 
 @summed
 def _squares(objective: Objective, numbers: Tensor, state: Tensors) -> list[Tensor]:
-    samples, bases = samples_per_row(objective), Bases.from_state(state, objective.network.layout)
+    samples, bases = objective.plan.fisher_samples, Bases.from_state(state, objective.network.layout)
 
     def work(batch: Batch) -> list[Tensor]:
         # The bases fit their own samples too well, so the eigenvalues need fresh ones.
         terms = objective.root_gradients(batch, samples, draw=1).terms
         return [term.rotated(*sides).squares(batch.weights) for term, sides in zip(terms, bases.sides, strict=True)]
 
-    row_bytes = objective.row_bytes(samples or objective.rank)
+    row_bytes = objective.footprint.row_bytes(samples or objective.rank)
     return objective.rows.sum(work, row_bytes, numbers, "eigenvalues", f"eigenvalue-sums:{digest(state)}")
 
 
@@ -149,20 +86,20 @@ def eigendecompose(objective: Objective, checkpoints: Checkpoints) -> tuple[Tens
 
     state = checkpoints.get("bases") or {}
     if len(state) < len(names):
-        factors, interval = _estimate(objective, _moments, _FACTOR_ROWS)[len(state) :], Interval()
+        factors, interval = _estimate(objective, _moments, objective.plan.factor_rows)[len(state) :], Interval()
         for name in names[len(state) :]:
             objective.rows.scheduler.pause("eigenvectors", len(state), len(names))
             state[name] = _eigenvectors(factors.pop(0))
             if not factors or interval.is_over():
                 checkpoints.put("bases", state)
                 interval = Interval()
-    return state, layout.join(_estimate(objective, _squares, _EIGENVALUE_ROWS, state))
+    return state, layout.join(_estimate(objective, _squares, objective.plan.eigenvalue_rows, state))
 
 
-def _estimate(objective: Objective, sum_over: Callable[..., list[Tensor]], enough: int, *more: Tensors) -> list[Tensor]:
-    """A sum over all rows, or an estimate of it."""
+def _estimate(objective: Objective, sum_over: Callable[..., list[Tensor]], count: int, *more: Tensors) -> list[Tensor]:
+    """A sum over all rows, estimated from `count` of them."""
     rows = objective.rows
-    numbers = rows.sample(_rows_used(objective, enough))
+    numbers = rows.sample(count)
     sums = sum_over(objective, numbers, *more)
     if not all(part.isfinite().all() for part in sums):
         refuse_bad_gradient(objective, numbers)
@@ -256,6 +193,21 @@ class KroneckerInverse(Inverse):
         products = total([term.products_with_first(scale) for term, scale in pairs])
         parts = self.deflated_parts(rotated)
         return products - torch.linalg.vecdot(parts, parts[:, :1])
+
+    def notes(self, plan: Plan, rows: int) -> list[str]:
+        sampled = f"estimated from {plan.fisher_samples} seeded sample(s) for each row"
+        notes = [f"the Fisher matrix is {sampled if plan.fisher_samples else 'exact'}"]
+        if plan.eigenvalue_rows < rows:
+            notes.append(f"the curvature is estimated on {plan.eigenvalue_rows} random rows")
+        for layer in self._layout.layers:
+            for side, size in (("output", layer.outputs), ("input", layer.inputs)):
+                if size > WIDEST_SIDE:
+                    notes.append(f"{layer.weight} is {size} wide, so its {side} factor is diagonal")
+        if count := len(self.deflation):
+            notes.append(f"{count} directions in which EK-FAC understates the curvature are corrected")
+        if self.scale != 1:
+            notes.append(f"EK-FAC's inverse is scaled by {self.scale:.3g} to match the true curvature")
+        return notes
 
     def state(self) -> Tensors:
         return self._state

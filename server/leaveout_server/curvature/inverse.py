@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from leaveout.v1.model_service_pb2 import Plan
 from leaveout_server.model.gradients import Gradients
 from leaveout_server.model.layout import Layout
 from leaveout_server.passes.checkpoints import Tensors
@@ -31,6 +32,10 @@ class Inverse:
     def unseen(self, vectors: Tensor) -> Tensor:
         """For each of [q, parameters], whether it reaches into a direction that the data never sees."""
         return vectors.new_zeros(len(vectors)).bool()
+
+    def notes(self, plan: Plan, rows: int) -> list[str]:
+        """How it was built, in words."""
+        return []
 
     def state(self) -> Tensors:
         raise NotImplementedError

@@ -1,18 +1,19 @@
-"""The training objective R = Σ (w/n) loss + (l2/2)‖θ‖², and products with its curvature."""
+"""The training objective R = Σ (w/n) loss + (l2/2)‖θ‖²: its value, its gradient and its rows' own."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from leaveout.v1.model_service_pb2 import CURVATURE_EXACT, Plan
 from leaveout.wire.errors import InvalidArgument
-from leaveout_server.backends.graph.network import Network
 from leaveout_server.curvature.coupling import Coupling, couple, evaluate
 from leaveout_server.curvature.sharing import RankGroup, summed
 from leaveout_server.model.autograd import backward, by_row
+from leaveout_server.model.footprint import Footprint
 from leaveout_server.model.gradients import Gradients
 from leaveout_server.model.losses import Loss
+from leaveout_server.model.network import Network
 from leaveout_server.model.sums import Linearised, Sums
 from leaveout_server.passes.batches import Batch
 from leaveout_server.passes.removed import kept
@@ -28,6 +29,7 @@ class Objective:
     loss: Loss
     rows: Rows
     l2: Tensor
+    plan: Plan = field(default_factory=Plan)
     ranks: RankGroup | None = None  # the ranks that share its passes, if there are several
     sums: Sums | None = None  # the loss of all rows together, if removing one changes what the others count for
     coupling: Coupling | None = None
@@ -37,14 +39,22 @@ class Objective:
         return self.network.theta
 
     @property
+    def exact(self) -> bool:
+        return self.plan.curvature == CURVATURE_EXACT
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.network.footprint(self.rows.first)
+
+    @property
     def rank(self) -> int:
         """The columns of one row's curvature root."""
-        return self.loss.rank(self.network.footprint(self.rows.first).output_shape)
+        return self.loss.rank(self.footprint.output_shape)
 
     @property
     def pass_products(self) -> int:
         """Roughly, the multiplications in one forward pass over all rows."""
-        size = self.network.footprint(self.rows.first)
+        size = self.footprint
         return len(self.rows) * max(size.forward, size.products, size.activations)
 
     def at(self, theta: Tensor) -> "Objective":
@@ -65,30 +75,18 @@ class Objective:
             replace(self, loss=loss, coupling=couple(self, point)) if coupled else replace(self, loss=loss, sums=None)
         )
 
-    def row_bytes(self, cotangents: int = 1, extra: int = 0) -> int:
-        return self.network.row_bytes(self.rows.first, cotangents, extra)
-
-    def dot_bytes(self, cotangents: int, directions: int) -> int:
-        """For products of a row's gradients with that many directions, which may each be applied to its inputs."""
-        size = self.network.footprint(self.rows.first)
-        copies = directions if any(size.single) else min(2 * cotangents, directions)
-        return self.row_bytes(cotangents, copies * size.deltas + directions * size.looked_up)
-
-    def pass_bytes(self, copies: int = 1) -> int:
-        return self.network.pass_bytes(self.rows.first, copies)
-
     def row_gradients(self, batch: Batch) -> Gradients:
         """The gradient of (w/n) loss for each row."""
         trace = self.network.trace(batch)
         return trace.gradients_of(lambda outputs: self.loss.values(outputs, batch) * batch.weights)[1]
 
-    def root_gradients(self, batch: Batch, samples: int | None = None, draw: int = 0) -> Gradients:
+    def root_gradients(self, batch: Batch, samples: int = 0, draw: int = 0) -> Gradients:
         """Gradients whose outer products sum to each row's unweighted Gauss-Newton matrix.
 
         With `samples`, that many random ones, which do so on average. Each `draw` gives others.
         """
         trace = self.network.trace(batch)
-        if samples is None:
+        if not samples:
             return trace.gradients(self.loss.roots(trace.outputs, batch))
         shape = (self.loss.rank(trace.outputs.shape[1:]), samples)
         signs = seeded_signs(self.rows.keys[batch.numbers] + (draw << 40), shape, trace.outputs)
@@ -121,7 +119,7 @@ class Objective:
             totals = losses @ batch.weights
             return totals.detach(), backward(totals, [live], torch.ones_like(totals))[0]
 
-        return self.rows.sum(work, self.pass_bytes(len(thetas)), numbers)
+        return self.rows.sum(work, self.footprint.pass_bytes(len(thetas)), numbers)
 
     def value_and_gradient(self, thetas: Tensor, removed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """R and its gradient at each of [r, parameters], each without its line of `removed`."""
@@ -130,48 +128,3 @@ class Objective:
         )
         pull = self.l2 * thetas
         return values + (pull * thetas).sum(1) / 2, gradients + pull
-
-    def gauss_newton_product(self, directions: Tensor, removed: Tensor | None = None) -> Tensor:
-        """The mean loss's Gauss-Newton matrix, without the penalty, times each of [q, parameters]."""
-        return self._gauss_newton_product(directions, removed)[0]
-
-    @summed
-    def _gauss_newton_product(self, directions: Tensor, removed: Tensor | None) -> list[Tensor]:
-        def work(batch: Batch) -> list[Tensor]:
-            live = self.theta.detach().requires_grad_()
-            outputs = self.network.at(live).outputs(batch)
-            # Backward of backward gives the forward product for every operator, and leaves forward mode,
-            # whose state is shared by the whole process, alone.
-            probe = torch.zeros_like(outputs, requires_grad=True)
-            pulled = backward(outputs, [live], probe, again=True)[0]
-            curvature = self.loss.curvature(outputs, batch)
-
-            def multiply(direction: Tensor, weights: Tensor) -> Tensor:
-                change = backward(pulled, [probe], direction, retain=True)[0]
-                return backward(outputs, [live], curvature(change) * by_row(weights, outputs), retain=True)[0]
-
-            weights = (
-                batch.weights if removed is None else batch.weights * kept(removed, batch.numbers).to(batch.weights)
-            )
-            return [_for_each(multiply, directions, weights.expand(len(directions), -1))]
-
-        return self.rows.sum(work, self.pass_bytes(2 + len(directions)))
-
-    def hessian_product(self, directions: Tensor) -> Tensor:
-        """The mean loss's Hessian, without the penalty, times each of [q, parameters]."""
-        product = self._hessian_product(directions)[0]
-        return product + self.coupling.hessian_product(directions) if self.coupling else product
-
-    @summed
-    def _hessian_product(self, directions: Tensor) -> list[Tensor]:
-        def work(batch: Batch) -> list[Tensor]:
-            live = self.theta.detach().requires_grad_()
-            losses = self.loss.values(self.network.at(live).outputs(batch), batch)
-            gradient = backward(losses, [live], batch.weights, again=True)[0]
-            return [_for_each(lambda direction: backward(gradient, [live], direction, retain=True)[0], directions)]
-
-        return self.rows.sum(work, self.pass_bytes(2 + len(directions)))
-
-
-def _for_each(function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
-    return function(*(x[0] for x in stacks))[None] if len(stacks[0]) == 1 else torch.vmap(function)(*stacks)

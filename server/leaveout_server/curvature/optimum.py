@@ -10,6 +10,7 @@ from torch import Tensor
 from leaveout_server.curvature.dense import ParameterSpace
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.curvature.products import gauss_newton_product, hessian_product
 from leaveout_server.curvature.row_space import RowSpace
 from leaveout_server.curvature.sharing import joined
 from leaveout_server.curvature.survey import Survey, take_survey
@@ -142,7 +143,9 @@ def _curves_down(
 ) -> bool:
     """Most networks show negative curvature within a few Hessian products, which spares forming the whole matrix."""
     added = objective.l2 + 1e-6 * space.diagonal()
-    found = conjugate_gradients(lambda x, _: objective.hessian_product(x) + added * x, solver, gradient, _PROBING_STEPS)
+    found = conjugate_gradients(
+        lambda x, _: hessian_product(objective, x) + added * x, solver, gradient, _PROBING_STEPS
+    )
     return bool(found.steps < _PROBING_STEPS and not found.converged)
 
 
@@ -150,8 +153,8 @@ def _gauss_newton_is_hessian(objective: Objective) -> bool:
     if objective.network.is_linear and (objective.loss.quadratic or objective.loss.on_log_scale):
         return True
     direction = seeded_normal(1, len(objective.theta), like=objective.theta)
-    product = objective.hessian_product(direction)
-    return bool((product - objective.gauss_newton_product(direction)).norm() <= 1e-11 * product.norm())
+    product = hessian_product(objective, direction)
+    return bool((product - gauss_newton_product(objective, direction)).norm() <= 1e-11 * product.norm())
 
 
 class _Movement(NamedTuple):
@@ -181,4 +184,4 @@ def _moves(objective: Objective, theta: Tensor) -> list[Tensor]:
             squares = squares.minimum(torch.linalg.vecdot(change, turn).abs())
         return [torch.where(batch.weights > 0, x.nan_to_num(torch.inf), 0) for x in (squares, change.abs().amax(1))]
 
-    return objective.rows.collect(work, objective.pass_bytes())
+    return objective.rows.collect(work, objective.footprint.pass_bytes())

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from leaveout_server.backends.graph.network import Network
 from leaveout_server.curvature.survey import Survey
+from leaveout_server.model.network import Network
 
 # The share of the gradient that a penalty may leave unexplained.
 _WORTH_TRYING = 0.25

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from leaveout.v1.model_service_pb2 import Plan
 from leaveout_server.curvature.dense import DenseInverse, pseudo_inverse, rank_threshold
 from leaveout_server.curvature.inverse import Inverse
 from leaveout_server.curvature.objective import Objective
@@ -78,6 +79,9 @@ class RowSpaceInverse(Inverse):
     def unseen(self, vectors: Tensor) -> Tensor:
         return self._schur.unseen(vectors[:, self._free]) if self._schur else super().unseen(vectors)
 
+    def notes(self, plan: Plan, rows: int) -> list[str]:
+        return ["the curvature is held in row space, as there are fewer rows than parameters"]
+
     def state(self) -> Tensors:
         return self._state
 
@@ -92,7 +96,7 @@ class RowSpace:
         filled = 0
         for part in objective.rows.map(
             lambda batch: objective.weighted_roots(batch).flat().flatten(0, 1),
-            objective.row_bytes(rank, 2 * rank * size),
+            objective.footprint.row_bytes(rank, 2 * rank * size),
             stage="curvature",
         ):
             self._roots[filled : filled + len(part)] = part

@@ -45,7 +45,7 @@ def _sums(objective: Objective, slopes: bool) -> list[Tensor]:
             sums += backward(losses, [live], batch.weights * seeded_signs(batch.numbers, (), losses))
         return sums
 
-    return rows.sum(work, objective.pass_bytes(), stage="checking rows")
+    return rows.sum(work, objective.footprint.pass_bytes(), stage="checking rows")
 
 
 def take_survey(objective: Objective, slopes: bool) -> Survey:
@@ -71,5 +71,5 @@ def refuse_bad_gradient(objective: Objective, numbers: Tensor) -> None:
         sums = objective.row_gradients(part).dot(ones)
         part.refuse(~sums.isfinite(), "the loss has no finite gradient there, as for a square root at 0")
 
-    for _ in objective.rows.map(work, objective.row_bytes(), numbers):
+    for _ in objective.rows.map(work, objective.footprint.row_bytes(), numbers):
         pass

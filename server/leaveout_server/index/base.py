@@ -40,6 +40,7 @@ class Index:
 
     kind: str
     tables: Tables
+    runs_model = False  # for each row that it scores exactly, so that a call costs more the more rows it asks for
     recall: float | None = None  # the share of top rows found on sample queries, where it can be below 1
 
     @staticmethod

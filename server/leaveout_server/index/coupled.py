@@ -13,7 +13,7 @@ class CoupledIndex(Index):
     def __init__(self, own: Index, fit: Fit) -> None:
         coupling = fit.objective.coupling
         assert coupling is not None
-        self.kind, self.tables, self._own, self._features = own.kind, own.tables, own, coupling.features
+        self.runs_model, self.tables, self._own, self._features = own.runs_model, own.tables, own, coupling.features
         self._steps = fit.objective.network.layout.matrices(fit.inverse.solve(coupling.pulls))
 
     @property

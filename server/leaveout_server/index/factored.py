@@ -36,7 +36,7 @@ def _low_rank(reciprocals: Tensor, eigenvalues: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _single(objective: Objective) -> Sequence[bool]:
-    single = objective.network.footprint(objective.rows.first).single
+    single = objective.footprint.single
     return single if objective.rows.uniform else [False] * len(single)
 
 
@@ -66,7 +66,7 @@ class FactoredIndex(Index):
                 parts += [self._kronecker.deflated_parts(rotated)[:, 0], sizes[:, 0]]
             return parts
 
-        self.tables = Tables(fit, storage, self.kind, work, objective.dot_bytes(1, 8) + 2 * kept, kept)
+        self.tables = Tables(fit, storage, self.kind, work, objective.footprint.dot_bytes(1, 8) + 2 * kept, kept)
         if self._kronecker and self.tables.complete:
             self._sizes = self.tables.held[-1]
             layers = zip(self._kronecker.reciprocals, self._kronecker.eigenvalues, self._single, strict=True)

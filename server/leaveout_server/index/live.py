@@ -20,7 +20,7 @@ def _own_scores(objective: Objective, directions: Tensor, candidates: Tensor | N
     rows, matrices = objective.rows, objective.network.layout.matrices(directions)
     scores = rows.collect(
         lambda batch: [objective.row_gradients(batch).dot(matrices)[:, 0]],
-        objective.dot_bytes(1, len(directions)),
+        objective.footprint.dot_bytes(1, len(directions)),
         candidates,
     )
     places = rows.owned(None) if candidates is None else torch.isin(candidates, rows.owned(candidates)).nonzero()[:, 0]
@@ -44,4 +44,4 @@ def token_scores(objective: Objective, direction: Tensor, numbers: Tensor) -> Te
                 scores += term.by_position(matrices[layer])
         return scores * batch.weights[:, None]
 
-    return torch.cat(list(objective.rows.map(work, objective.dot_bytes(1, 1), numbers)))
+    return torch.cat(list(objective.rows.map(work, objective.footprint.dot_bytes(1, 1), numbers)))

@@ -35,7 +35,7 @@ class ShardedIndex(Index):
     """`scan` runs `scan_part` on every rank."""
 
     def __init__(self, own: Index, total_bytes: int, scan: Callable[..., Sequence[list[Any]]]) -> None:
-        self.kind, self.recall, self.tables = own.kind, own.recall, own.tables
+        self.runs_model, self.recall, self.tables = own.runs_model, own.recall, own.tables
         self._own, self._total_bytes, self._scan = own, total_bytes, scan
 
     @property

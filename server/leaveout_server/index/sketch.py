@@ -26,18 +26,11 @@ from leaveout_server.passes.checkpoints import checkpointed
 from leaveout_server.passes.precision import rough_products
 from leaveout_server.passes.seeded import seeded_signs
 
-# The buckets are a cube, which is rotated one axis at a time. This side makes a row 54,876 bytes.
-_LONGEST_SIDE = 76
 _HOST_STEP_BYTES = 2**19  # stays in the processor's cache
 _STEP_BYTES = 2**25
 # The errors are close to normal. It aims to miss 2% of the top rows at most.
 _STOPPING_RULE = StoppingRule(first=10, growth=0.5, chance=lambda z: torch.special.ndtr(z / 1.1), misses=0.02)
 _RECALL_TOP = 10
-
-
-def _side(objective: Objective) -> int:
-    """A multiple of 4, so that the bits fill whole words."""
-    return min(_LONGEST_SIDE, 4 * math.ceil(len(objective.theta) ** (1 / 3) / 4))
 
 
 def differing_bits(queries: Tensor, table: Tensor) -> Tensor:
@@ -61,16 +54,18 @@ def count_bits(words: Tensor) -> Tensor:
 
 
 class SketchIndex(Index):
-    kind = "sketch"
+    """The buckets are a cube, which is rotated one axis at a time."""
+
+    kind, runs_model = "sketch", True
 
     @staticmethod
     def row_bytes(objective: Objective) -> int:
-        return _side(objective) ** 3 // 8 + 4
+        return objective.plan.sketch_side**3 // 8 + 4
 
     def __init__(self, fit: Fit, storage: IndexStorage) -> None:
         assert isinstance(fit.inverse, KroneckerInverse)
         self._objective, self._inverse = objective, inverse = fit.objective, fit.inverse
-        side = _side(objective)
+        side = objective.plan.sketch_side
         self._bits = side**3
         # The cosine transform is the same on every device, which a random matrix's QR factor is not.
         steps = torch.arange(side, device=objective.theta.device) + 0.5
@@ -89,7 +84,7 @@ class SketchIndex(Index):
             batch.refuse(~lengths.isfinite(), "the loss has no finite gradient there")
             return bits, lengths
 
-        working = objective.row_bytes(extra=2 * self._bits)
+        working = objective.footprint.row_bytes(extra=2 * self._bits)
         self.tables = Tables(fit, storage, self.kind, work, working, self.row_bytes(objective))
         self._lengths = self.tables.scan(lambda tables: tables[1], None, len(objective.rows))
         if not storage.first_row:  # one rank's rows are sample enough

@@ -11,11 +11,9 @@ from torch import Tensor
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.passes.checkpoints import Checkpoints, Tensors, checkpointed
 from leaveout_server.passes.precision import thin_products
-from leaveout_server.passes.rows import BLOCK_ROWS, Work
+from leaveout_server.passes.rows import Work
 
-_CHUNK_BYTES = 8 * 2**20  # a chunk is copied several times on its way to the checkpoints
 _SHORT_ROW = 4096
-_SHARES, _FEWEST_SHARED_ROWS = 16, 256
 
 
 @dataclass(frozen=True)
@@ -25,14 +23,7 @@ class IndexStorage:
     checkpoints: Checkpoints
     device_bytes: int
     host_bytes: int
-    chunk_rows: int
     first_row: int  # of a rank's share, among all rows
-
-
-def chunk_rows(rows: int, kept_bytes: int) -> int:
-    """It does not depend on the number of ranks, so any number can use the same chunks."""
-    most = min(BLOCK_ROWS, _CHUNK_BYTES // kept_bytes, max(_FEWEST_SHARED_ROWS, rows // _SHARES))
-    return 2 ** max(0, most.bit_length() - 1)
 
 
 def shares(rows: int, chunk: int, ranks: int) -> list[range]:
@@ -48,7 +39,7 @@ class Tables:
     def __init__(self, fit: Fit, storage: IndexStorage, kind: str, work: Work, row_bytes: int, kept_bytes: int) -> None:
         self._rows = rows = fit.objective.rows
         self._device = fit.objective.theta.device
-        size = storage.chunk_rows
+        size = fit.objective.plan.chunk_rows
         chunks = rows.numbers().split(size)
 
         together, ahead = max(1, min(rows.largest_batch, rows.fitting(row_bytes)) // size), dict[int, Tensors]()

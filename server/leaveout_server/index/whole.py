@@ -28,7 +28,7 @@ class WholeIndex(Index):
                 inverse.solve_rotated(inverse.rotate(objective.row_gradients(batch)), objective.network.layout)[:, 0]
             ]
 
-        working = objective.row_bytes(extra=3 * len(objective.theta))
+        working = objective.footprint.row_bytes(extra=3 * len(objective.theta))
         self.tables = Tables(fit, storage, self.kind, work, working, self.row_bytes(objective))
 
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:

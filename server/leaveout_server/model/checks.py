@@ -3,9 +3,9 @@
 import torch
 
 from leaveout.wire.errors import Internal, InvalidArgument
-from leaveout_server.backends.graph.network import Network
 from leaveout_server.model.autograd import backward
 from leaveout_server.model.losses import Loss
+from leaveout_server.model.network import Network
 from leaveout_server.passes.rows import BLOCK_ROWS, Rows
 from leaveout_server.passes.seeded import seeded_normal
 

@@ -12,6 +12,7 @@ from leaveout_server.model.autograd import backward
 from leaveout_server.passes.batches import Batch
 
 IGNORED = -100
+_UPPER_DECILE = 2.706  # of a squared standard normal
 Link = Callable[[Tensor], Tensor]  # from a network's outputs to the model's own, as from logits to probabilities
 
 
@@ -53,6 +54,10 @@ class Loss:
     def prediction(self, outputs: Tensor) -> Tensor:
         """In the targets' unit, where there is one target for each output."""
         return outputs
+
+    def deviances(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each target's negative log-likelihood, less the least that it can be."""
+        raise NotImplementedError
 
     def rank(self, output_shape: torch.Size) -> int:
         """The number of columns of the root."""
@@ -115,6 +120,12 @@ class SquaredError(_Elementwise):
     def _second_derivative(self, outputs: Tensor) -> Tensor:
         return torch.full_like(outputs, 2)
 
+    def deviances(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each column's variance is estimated from the given rows, so they should be all."""
+        squares = (outputs - targets.to(outputs).reshape(outputs.shape)).square()
+        variances = squares.kthvalue(math.ceil(0.9 * len(squares)), 0).values / _UPPER_DECILE
+        return (squares / (2 * torch.where(variances > 0, variances, squares.mean(0)))).nan_to_num(0)
+
 
 class BinaryCrossEntropy(_Elementwise):
     name = "binary_cross_entropy"
@@ -125,6 +136,10 @@ class BinaryCrossEntropy(_Elementwise):
 
     def _second_derivative(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()
+
+    def deviances(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        targets = targets.to(outputs).reshape(outputs.shape)
+        return self._each(outputs, targets) - torch.special.entr(targets) - torch.special.entr(1 - targets)
 
     def prediction(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
@@ -144,6 +159,10 @@ class Poisson(_Elementwise):
 
     def _second_derivative(self, outputs: Tensor) -> Tensor:
         return outputs.exp()
+
+    def deviances(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        targets = targets.to(outputs).reshape(outputs.shape)
+        return self._each(outputs, targets) - targets + targets.xlogy(targets)
 
     def prediction(self, outputs: Tensor) -> Tensor:
         return outputs.exp()
@@ -215,6 +234,11 @@ class CrossEntropy(_Softmax):
             return super().values(outputs, batch)
         labels = targets.reshape(-1).long()
         return F.logsigmoid(class_margin(outputs, labels.clamp_min(0))) * -(labels != IGNORED).to(outputs.dtype)
+
+    def deviances(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if targets.shape == outputs.shape:
+            return F.kl_div(outputs.log_softmax(1), targets.to(outputs), reduction="none").sum(1)
+        return F.cross_entropy(outputs, targets.reshape(len(outputs), *outputs.shape[2:]).long(), reduction="none")
 
     def check(self, outputs: Tensor, batch: Batch) -> None:
         targets = targets_of(batch)

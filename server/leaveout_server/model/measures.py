@@ -44,17 +44,10 @@ class Margin:
 
 @dataclass(frozen=True)
 class TagMargin:
-    """The mean log-odds of the tags of a row's tokens. Without targets, the tags are those that the model gives."""
+    """The mean log-odds of the tags of a row's tokens."""
 
     class_axis: int
-    tokens: tuple[int, int] | None  # the position of an input, and the value in it that marks padding
     needs_targets = True
-
-    def predicted(self, outputs: Tensor, batch: Batch) -> Tensor:
-        tags = outputs.argmax(self.class_axis)
-        if self.tokens is None or batch.inputs[self.tokens[0]].shape != tags.shape:
-            return tags
-        return tags.masked_fill(batch.inputs[self.tokens[0]] == self.tokens[1], IGNORED)
 
     def check(self, outputs: Tensor, batch: Batch) -> None:
         tags, (*shape, classes) = targets_of(batch), outputs.movedim(self.class_axis, -1).shape
@@ -83,8 +76,3 @@ class Output:
 
     def values(self, outputs: Tensor, batch: Batch) -> Tensor:
         return self.link(outputs).reshape(len(batch), -1)[:, self.position]
-
-
-def predicted_classes(outputs: Tensor) -> Tensor:
-    logits = outputs.reshape(len(outputs), -1)
-    return (logits[:, 0] > 0).long() if logits.shape[1] == 1 else logits.argmax(1)

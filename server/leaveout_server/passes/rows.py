@@ -21,6 +21,10 @@ T = TypeVar("T")
 
 
 class Scheduler(Protocol):
+    @property
+    def patience(self) -> float:
+        """How long the running job lets others go first, in seconds."""
+
     def pause(self, stage: str = "", done: int = 0, total: int = 0) -> None:
         """Reports progress and lets other work run. Raises if this work is no longer wanted."""
 

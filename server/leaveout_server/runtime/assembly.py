@@ -1,24 +1,23 @@
 """Turns a ModelSpec and its tensors into an objective on a device."""
 
+import copy
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from leaveout.v1 import model_service_pb2 as pb
-from leaveout.v1.graph_pb2 import Graph
 from leaveout.wire.errors import InvalidArgument
 from leaveout.wire.rows import LABELS, MASK
-from leaveout_server.backends.graph.functions import CustomLoss, CustomSums, RowFunction, link_of
-from leaveout_server.backends.graph.layers import only_multiplied
-from leaveout_server.backends.graph.network import Network
-from leaveout_server.backends.graph.program import Program
-from leaveout_server.curvature.fit import exact_is_affordable
+from leaveout_server.backends import backend_for
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.model import losses
-from leaveout_server.model.sums import Reweighted, Sums
+from leaveout_server.model.backend import Model
+from leaveout_server.model.sums import Reweighted
 from leaveout_server.passes.rows import Rows
+from leaveout_server.plan.planner import exact_is_affordable, make_plan
+from leaveout_server.runtime.device import Device
 
 # Each takes the inputs' positions by name.
 _LOSSES: dict[int, Callable[[Mapping[str, int]], losses.Loss]] = {
@@ -31,12 +30,6 @@ _LOSSES: dict[int, Callable[[Mapping[str, int]], losses.Loss]] = {
 }
 
 
-class Assembly(NamedTuple):
-    objective: Objective  # without its penalty
-    measures: Mapping[str, RowFunction]
-    link: losses.Link
-
-
 def assemble(
     spec: pb.ModelSpec,
     stored: Mapping[str, Tensor],
@@ -45,37 +38,16 @@ def assemble(
     device: torch.device,
     budget: int,
     mean_weight: float = 1.0,
-) -> Assembly:
-    def program(graph: Graph, inputs: int = 2) -> Program:
-        return Program(graph, inputs, stored.keys(), dtype, device, budget)
-
-    model = program(spec.graph, len(spec.inputs))
-    halves = {name: x.shape for name, x in stored.items() if x.itemsize == 2 and name not in spec.parameters}
-    as_stored = only_multiplied(model, halves)
-    weights = {
-        name: x.to(device, dtype if x.is_floating_point() and name not in as_stored else None)
-        for name, x in stored.items()
-    }
-    network = Network(model, weights, list(spec.parameters))
-    if not network.used:
+) -> tuple[Model, Objective]:
+    """The objective lacks its penalty and its plan."""
+    model = backend_for(spec).load(spec, stored, dtype, device, budget, batch_rows(spec, len(rows)))
+    if not model.network.used:
         raise InvalidArgument("the model's output depends on none of the scored parameters; choose others")
-    link = link_of(program(spec.link, 1) if spec.HasField("link") else None)
-    loss: losses.Loss
-    if spec.loss.HasField("graph"):
-        loss = CustomLoss(program(spec.loss.graph), weights, link)
-    else:
-        loss = _LOSSES[spec.loss.name]({given.name: place for place, given in enumerate(spec.inputs)})
-    measures = {name: RowFunction(program(graph), weights, link) for name, graph in spec.measures.items()}
-    sums: Sums | None = None
-    if spec.loss.HasField("sums"):
-        given = spec.loss.sums
-        terms = RowFunction(program(given.terms, 3), weights, link)
-        sums = CustomSums(
-            terms, program(given.value, 1), weights, given.count, given.depth, batch_rows(spec, len(rows))
-        )
-    elif spec.solver.balanced or spec.solver.averaged:
+    loss = model.loss or _LOSSES[spec.loss.name]({given.name: place for place, given in enumerate(spec.inputs)})
+    sums = model.sums
+    if not sums and (spec.solver.balanced or spec.solver.averaged):
         sums = Reweighted(loss, spec.class_weights if spec.solver.balanced else (), mean_weight)
-    return Assembly(Objective(network, loss, rows, network.theta.new_zeros(()), sums=sums), measures, link)
+    return model, Objective(model.network, loss, rows, model.network.theta.new_zeros(()), sums=sums)
 
 
 def batch_rows(spec: pb.ModelSpec, count: int) -> int:
@@ -89,11 +61,27 @@ def loss_scale(spec: pb.ModelSpec, count: int) -> int:
     return batch_rows(spec, count) if spec.loss.summed and not spec.loss.HasField("sums") else 1
 
 
-def with_curvature(asked: int, assembled: Callable[[torch.dtype], Assembly], budget: int) -> tuple[Assembly, bool]:
-    """The assembly in the precision that its curvature needs, and whether that is exact."""
+def in_precision(
+    spec: pb.ModelSpec,
+    load: Callable[[torch.dtype], tuple[Model, Objective]],
+    device: Device,
+    earlier: pb.ModelInfo | None,
+) -> tuple[Model, Objective]:
+    """Loads the model in float64 if its curvature is exact, and otherwise in float32."""
+    asked = (earlier or spec).curvature
     if asked != pb.CURVATURE_EXACT:
-        single = assembled(torch.float32)
-        if asked == pb.CURVATURE_EKFAC or not exact_is_affordable(single.objective, budget):
-            return single, False
+        single = load(torch.float32)
+        if asked == pb.CURVATURE_EKFAC or not exact_is_affordable(single[1], device.budget):
+            return single
         del single
-    return assembled(torch.float64), True
+    return load(torch.float64)
+
+
+def planned(spec: pb.ModelSpec, objective: Objective, device: Device, earlier: pb.ModelInfo | None) -> Objective:
+    """A version keeps what an `earlier` build chose, whatever this server's budget."""
+    if earlier and earlier.HasField("plan"):
+        plan = copy.copy(earlier.plan)
+    else:
+        plan = make_plan(objective, backend_for(spec).name, earlier.index if earlier else "", device.index_bytes)
+    plan.batch_bytes = device.working_bytes(objective.network.bytes)
+    return replace(objective, plan=plan)

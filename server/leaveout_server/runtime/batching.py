@@ -36,10 +36,10 @@ class Batcher:
 
     @staticmethod
     def suits(served: Served, block: Block, options: Options) -> bool:
-        """A sketch rescores rows for each query on its own, so there one would only wait for the others."""
+        """An index that runs the model does so for each query on its own, so there batching only adds waiting."""
         plain = options.candidates is None and not (options.refine or options.tokens)
         small = len(block) <= _MOST_OWN_QUERIES and (options.top_k or served.contents.count) <= _MOST_TOP_K
-        return plain and small and served.engine.index.kind != "sketch"
+        return plain and small and not served.engine.index.runs_model
 
     def answer(
         self, served: Served, block: Block, choice: MeasureChoice, options: Options, wanted: Callable[[], bool]

@@ -21,7 +21,8 @@ from leaveout.wire.preparation.images import ImagePreparer
 from leaveout.wire.preparation.table import TablePreparer
 from leaveout.wire.preparation.text import TextPreparer
 from leaveout.wire.rows import MASK
-from leaveout_server.backends.graph.program import Program
+from leaveout.wire.tasks import TokenTask, token_task
+from leaveout_server.backends import backend_for
 from leaveout_server.runtime.device import host_bytes
 from leaveout_server.runtime.examples import Signature
 from leaveout_server.storage.arrays import StoredTensors, arrays_in, rows_in
@@ -99,6 +100,10 @@ class Contents:
         built_in = pb.LossName.Name(self.spec.loss.name).removeprefix("LOSS_NAME_").lower()
         return "custom" if self.spec.loss.HasField("graph") else built_in
 
+    @property
+    def tokens(self) -> TokenTask:
+        return token_task(self.loss)
+
     def _preparer(self) -> Preparer | None:
         preparation, inputs = self.spec.preparation, self.spec.inputs
         if preparation.HasField("text"):
@@ -140,11 +145,7 @@ class Contents:
 
     def check(self) -> None:
         spec, start = self.spec, 0
-        graphs = [(spec.graph, len(spec.inputs)), *((graph, 2) for graph in spec.measures.values())]
-        graphs += [(spec.loss.graph, 2)] * spec.loss.HasField("graph") + [(spec.link, 1)] * spec.HasField("link")
-        graphs += [(spec.loss.sums.terms, 3), (spec.loss.sums.value, 1)] * spec.loss.HasField("sums")
-        for graph, inputs in graphs:
-            Program(graph, inputs, self.shapes, torch.float32, torch.device("cpu"))
+        backend_for(spec).check(spec, self.shapes)
         forms = {tuple((name, x.dtype, x.shape[1:]) for name, x in _named_columns(block)) for block in self.blocks}
         if len(forms) > 1:
             raise InvalidArgument("all training rows must have the same shapes and types; pad them to one length")

@@ -10,6 +10,7 @@ import torch
 
 from leaveout.wire.errors import InvalidArgument
 from leaveout_server.distributed.world import place_on_node
+from leaveout_server.plan.budgets import batch_bytes
 from leaveout_server.runtime import cgroups
 
 _DRIVER_FILE = Path("/dev/nvidiactl")
@@ -31,8 +32,7 @@ class Device:
     budget: int  # for loaded models and the work on them
 
     def working_bytes(self, model_bytes: int = 0) -> int:
-        """For one batch. On a CPU a large one falls out of the caches, which pays only if the weights do too."""
-        return min(self.budget // 8, max(3 * model_bytes, 2**32 if self.torch.type == "cuda" else 2**28))
+        return batch_bytes(self.torch.type, self.budget, model_bytes)
 
     @property
     def index_bytes(self) -> int:

@@ -11,13 +11,13 @@ from leaveout.v1 import data_pb2
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.wire import tensors
 from leaveout.wire.errors import InvalidArgument
-from leaveout_server.curvature import ekfac
-from leaveout_server.curvature.fit import exact_bytes, exact_products
 from leaveout_server.curvature.objective import Objective
-from leaveout_server.index.kinds import choose_index
+from leaveout_server.index.kinds import INDEXES
+from leaveout_server.model.backend import Model
 from leaveout_server.passes.batches import Batch
 from leaveout_server.passes.rows import Rows
-from leaveout_server.runtime.assembly import Assembly, assemble, with_curvature
+from leaveout_server.plan.costs import build_bytes, build_products
+from leaveout_server.runtime.assembly import assemble, in_precision, planned
 from leaveout_server.runtime.contents import check_settings
 from leaveout_server.runtime.device import Device, gibibytes
 from leaveout_server.runtime.scheduler import compute_thread
@@ -27,20 +27,14 @@ _META = torch.device("meta")
 _EFFICIENCY = 0.4
 
 
-def build_bytes(objective: Objective, exact: bool) -> int:
-    """The device memory that a build needs at least, apart from its index."""
-    curvature = exact_bytes(objective) if exact else ekfac.build_bytes(objective)
-    return objective.network.bytes + curvature + objective.row_bytes()
-
-
-def refusal(objective: Objective, exact: bool, device: Device) -> str:
-    needed = build_bytes(objective, exact)
+def refusal(objective: Objective, device: Device) -> str:
+    needed = build_bytes(objective)
     if needed <= device.budget:
         return ""
-    remedy = "use curvature='ekfac', " * exact
+    work, remedy = objective.footprint.row_bytes(), "use curvature='ekfac', " * objective.exact
     return (
         f"the build needs {gibibytes(needed)} for {len(objective.theta):,} scored parameters, of which weights take "
-        f"{gibibytes(objective.network.bytes)} and one row's work {gibibytes(objective.row_bytes())}, but the budget "
+        f"{gibibytes(objective.network.bytes)} and one row's work {gibibytes(work)}, but the budget "
         f"is {gibibytes(device.budget)}; {remedy}score fewer `parameters`, shorten the rows, or raise --memory"
     )
 
@@ -87,19 +81,19 @@ def estimate(request: pb.EstimateModelRequest, device: Device) -> pb.EstimateMod
     spec, weights = request.spec, {name: _hollow(outline) for name, outline in request.weights.items()}
     check_settings(spec, {name: weight.shape for name, weight in weights.items()})
 
-    def assembled(dtype: torch.dtype) -> Assembly:
+    def assembled(dtype: torch.dtype) -> tuple[Model, Objective]:
         rows = Rows(_HollowRows(request, dtype), compute_thread(), device.working_bytes())
         return assemble(spec, weights, rows, dtype, _META, device.budget)
 
-    (objective, *_), exact = with_curvature(spec.curvature, assembled, device.budget)
-    index = choose_index(objective, exact, device.index_bytes)
-    products = exact_products(objective) if exact else ekfac.build_products(objective)
+    objective = planned(spec, in_precision(spec, assembled, device, None)[1], device, None)
+    plan, rate = objective.plan, _products_a_second(device.torch, objective.theta.dtype)
     return pb.EstimateModelResponse(
-        curvature=pb.CURVATURE_EXACT if exact else pb.CURVATURE_EKFAC,
-        index=index.kind,
-        index_bytes=len(objective.rows) * index.row_bytes(objective),
-        device_bytes=build_bytes(objective, exact),
+        plan=plan,
+        curvature=plan.curvature,
+        index=plan.index,
+        index_bytes=len(objective.rows) * INDEXES[plan.index].row_bytes(objective),
+        device_bytes=build_bytes(objective),
         budget_bytes=device.budget,
-        build_seconds=products / _products_a_second(device.torch, objective.theta.dtype) / _EFFICIENCY,
-        refusal=refusal(objective, exact, device),
+        build_seconds=build_products(objective) / rate / _EFFICIENCY,
+        refusal=refusal(objective, device),
     )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leaveout.v1.model_service_pb2 import Plan
 from leaveout.wire import errors
 from leaveout_server.curvature.fit import restored, softened
 from leaveout_server.curvature.objective import Objective
@@ -17,7 +18,6 @@ from leaveout_server.curvature.sharing import PASSES
 from leaveout_server.distributed.messages import decode, encode
 from leaveout_server.distributed.world import World, forms_of
 from leaveout_server.index.base import Index
-from leaveout_server.index.kinds import INDEXES
 from leaveout_server.index.sharded import scan_part
 from leaveout_server.passes.checkpoints import Tensors
 from leaveout_server.passes.memory import is_out_of_memory
@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Held:
     objective: Objective  # at the given weights
-    exact: bool
     share: range
     checkpoints: CacheCheckpoints
     index: Index | None = None
@@ -97,13 +96,15 @@ class Follower:
             error = errors.Internal(f"rank {self._world.rank} failed with {type(error).__name__}; see its log")
         return encode([error.code, str(error)])
 
-    def _open(self, number: int, name: str, version: str, exact: bool, largest_batch: int, bounds: Any) -> None:
-        key, dtype = Key(name, version), torch.float64 if exact else torch.float32
+    def _open(self, number: int, name: str, version: str, encoded_plan: str, largest_batch: int, bounds: Any) -> None:
+        key, plan = Key(name, version), Plan.FromString(bytes.fromhex(encoded_plan))
         checkpoints = CacheCheckpoints(self._cache, key, self._device.torch, self._helpers, self._metrics)
         contents = compute_thread().wait(self._helpers.submit(Contents, self._store.spec(key), self._store.blob))
-        objective = assembled(contents, checkpoints, self._device, dtype).objective
+        objective = replace(
+            assembled(contents, checkpoints, self._device, getattr(torch, plan.precision))[1], plan=plan
+        )
         objective.rows.largest_batch = largest_batch
-        self._held[number] = _Held(objective, exact, range(*bounds[self._world.rank]), checkpoints)
+        self._held[number] = _Held(objective, range(*bounds[self._world.rank]), checkpoints)
 
     def _pass(
         self, number: int, name: str, theta: Tensor | None, temperature: float, centres: Tensors, arguments: Any
@@ -114,12 +115,10 @@ class Follower:
         objective = replace(held.objective, network=network, rows=held.objective.rows.owning(held.share))
         return PASSES[name](softened(objective, temperature), *arguments)
 
-    def _index(self, number: int, state: Tensors, kind: str) -> list[Any]:
+    def _index(self, number: int, state: Tensors) -> list[Any]:
         held = self._held[number]
         if held.share:
-            held.index = index_of_share(
-                restored(held.objective, held.exact, state), INDEXES[kind], held.share, self._device
-            )
+            held.index = index_of_share(restored(held.objective, state), held.share, self._device)
         log.info(
             "holding a share",
             extra={

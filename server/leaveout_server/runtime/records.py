@@ -82,7 +82,7 @@ class Records:
                 inputs[name] = Sparse.from_dense(array) if isinstance(column, Sparse) else array
         targets = None
         # A language model's labels only repeat its text.
-        if first.targets is not None and not (raw and contents.loss == "causal_lm"):
+        if first.targets is not None and not (raw and contents.tokens.labels_align):
             targets = self.labels(Joined([block.columns()[-1:] for block in blocks]).gather(rows)[0])
         encoded = ({name: tensors.encode(x, self._packed) for name, x in named.items()} for named in (inputs, raw))
         return Examples(inputs=next(encoded), raw=next(encoded), targets=targets)

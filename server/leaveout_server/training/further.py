@@ -15,7 +15,6 @@ from leaveout_server.passes.batches import Batch
 
 _BATCH_ROWS, _COSTLY_BATCH_ROWS = 128, 16
 _MOST_STEPS, _FEWEST_STEPS = 500, 20
-_BUDGET = 2e12  # forward multiplications, over all runs
 _RATE = 0.02  # of the weights' root mean square
 _WARM_UP = 0.1
 _JUDGING_ROWS = 1024
@@ -34,7 +33,7 @@ class Training:
         loss = objective.loss if objective.loss.temperature == 1 else objective.loss.plain
         self._objective = objective = replace(objective, loss=loss, ranks=None)
         rows, theta = objective.rows, objective.theta
-        affordable = _BUDGET / (groups + 1) / (objective.pass_products / len(rows))  # rows for each run
+        affordable = objective.plan.validation_rows / (groups + 1)  # rows for each run
         self._batch = min(len(rows), _BATCH_ROWS if affordable > _BATCH_ROWS * _MOST_STEPS / 4 else _COSTLY_BATCH_ROWS)
         self._steps = steps or max(_FEWEST_STEPS, min(_MOST_STEPS, int(affordable / self._batch)))
         self._rate = _RATE * (float(theta.square().mean().sqrt()) or 1)
@@ -62,7 +61,7 @@ class Training:
             outputs, weights = objective.network.outputs(batch), batch.weights * len(objective.rows)
             return [objective.loss.values(x, batch) * weights for x in (outputs, outputs.roll(1, 0))]
 
-        return objective.rows.collect(work, objective.pass_bytes(), numbers)
+        return objective.rows.collect(work, objective.footprint.pass_bytes(), numbers)
 
     def _batches(self) -> Iterator[Tensor]:
         count, generator = len(self._objective.rows), torch.Generator().manual_seed(0)

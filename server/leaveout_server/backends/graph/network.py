@@ -1,12 +1,10 @@
-"""A model at one set of weights: its outputs, and gradients for each row on its own.
+"""A graph as a Network.
 
 The graph describes one row, and vmap runs it over a batch. So rows cannot affect each other, and no
 operator's batch axis has to be guessed.
 """
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,8 +18,9 @@ from leaveout_server.backends.graph.linearity import is_linear
 from leaveout_server.backends.graph.program import Program
 from leaveout_server.backends.graph.recording import Recorder, fast_term, general_term, term_of_use
 from leaveout_server.model.autograd import backward
-from leaveout_server.model.gradients import Gradients, Lookup, Outer, Term, Whole
+from leaveout_server.model.gradients import Gradients, Lookup, Outer, Term
 from leaveout_server.model.layout import Layer, Layout
+from leaveout_server.model.network import Network, Trace
 from leaveout_server.passes.batches import Batch
 
 
@@ -65,65 +64,20 @@ def run_checked(
     return result
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """What one row takes, in elements."""
-
-    output_shape: torch.Size
-    inputs: int
-    activations: int
-    forward: int  # multiplications in its linear and convolution layers, frozen ones included
-    recorded: int  # layer inputs, which all cotangents share
-    deltas: int  # for each cotangent
-    looked_up: int  # the part of those that belongs to embedding tables
-    largest_whole: int  # the largest layer whose whole gradient has to be formed
-    products: int  # multiplications to form the gradient
-    single: tuple[bool, ...]  # for each layer, whether its gradient is one outer product
-
-
-class Network:
+class GraphNetwork(Network):
     def __init__(self, program: Program, weights: Mapping[str, Tensor], parameters: Sequence[str]) -> None:
-        self.program = program
         shapes = {name: weights[name].shape for name in parameters}
-        self.layout = Layout(find_layers(program, shapes), shapes)
-        for layer in self.layout.layers:
+        layout = Layout(find_layers(program, shapes), shapes)
+        for layer in layout.layers:
             if layer.fast and shapes[layer.weight][0] % layer.groups:
                 raise InvalidArgument(f"the filters of {layer.weight!r} do not divide into {layer.groups} groups")
-        self.is_linear = is_linear(program, parameters)
-        self.used = [name for name in parameters if name in program.used]
-        self.theta = self.layout.flatten(weights)
-        self._constants = {name: x for name, x in weights.items() if name in program.used - set(shapes)}
-        self.weights = self._weights_at(self.theta)
-        self._footprints: dict[tuple[torch.Size, ...], Footprint] = {}
-
-    def _weights_at(self, theta: Tensor) -> dict[str, Tensor]:
-        return {**self._constants, **self.layout.unflatten(theta)}
-
-    @property
-    def bytes(self) -> int:
-        return self.theta.nbytes + sum(constant.nbytes for constant in self._constants.values())
-
-    def at(self, theta: Tensor) -> "Network":
-        moved = copy.copy(self)
-        moved.theta, moved.weights = theta, self._weights_at(theta)
-        return moved
-
-    def centred(self, centres: Mapping[str, Tensor]) -> "Network":
-        """The same function, with its biases measured from `centres`."""
-        if not centres:
-            return self
-        moved, theta = copy.copy(self), self.theta.clone()
-        moved.layout = Layout(self.layout.layers, self.layout.shapes, centres)
-        for layer, matrix in zip(self.layout.layers, self.layout.matrices(theta), strict=True):
-            if layer.weight in centres:
-                matrix[..., -1] += matrix @ centres[layer.weight]
-        return moved.at(theta)
+        super().__init__(layout, weights, program.used, is_linear(program, parameters))
+        self.program = program
 
     def outputs(self, batch: Batch) -> Tensor:
         return run_checked(self.program, Execution(), self.weights, batch, batch.inputs)[:, 0]
 
     def outputs_at(self, thetas: Tensor, batch: Batch) -> Tensor:
-        """Every row's outputs under each of several weights: [weights, rows, ...]."""
         if len(thetas) == 1:
             return self.at(thetas[0]).outputs(batch)[None]
 
@@ -133,12 +87,10 @@ class Network:
         return torch.vmap(under)(self.layout.unflatten(thetas))[:, :, 0]
 
     def own_outputs_at(self, thetas: Tensor, batch: Batch) -> Tensor:
-        """Each row's outputs under its own weights."""
         own = self.layout.unflatten(thetas)
         return run_checked(self.program, Execution(), self._constants, batch, batch.inputs, own)[:, 0]
 
-    def trace(self, batch: Batch) -> "Trace":
-        """Runs the batch so that per-row gradients can be taken."""
+    def trace(self, batch: Batch) -> Trace:
         recorder = Recorder(self.layout.layers, self.weights)
         # The general route: each row gets its own view of the parameter, and so its own gradient.
         own = {
@@ -148,16 +100,9 @@ class Network:
         }
         own = {name: view.detach().requires_grad_() for name, view in own.items()}
         outputs = run_checked(self.program, recorder, self.weights, batch, batch.inputs, own)[:, 0]
-        return Trace(self.layout, outputs, recorder, own)
+        return _GraphTrace(self.layout, outputs, recorder, own)
 
-    def footprint(self, row: Batch) -> Footprint:
-        """Measures a batch of one row, once for each shape."""
-        shapes = tuple(x.shape for x in row.inputs)
-        if shapes not in self._footprints:
-            self._footprints[shapes] = self._measure(row)
-        return self._footprints[shapes]
-
-    def _measure(self, row: Batch) -> Footprint:
+    def count(self, row: Batch) -> tuple[int, int]:
         counter = _Counter()
         result = run_checked(self.program, counter, self.weights, row, row.inputs)
         if result.shape[1:2] != (1,) or not result.is_floating_point() or not result.numel():
@@ -165,71 +110,27 @@ class Network:
                 f"the model must give floats with one entry for each row, but for one row it gave "
                 f"{result.dtype} of shape {list(result.shape[1:])}"
             )
-        trace = self.trace(row)
-        terms = trace.gradients(torch.ones_like(trace.outputs)[:, None]).terms
-        recorded = deltas = looked_up = largest = products = 0
-        single = tuple(isinstance(term, Outer) and term.single for term in terms)
-        for layer, term, is_single in zip(self.layout.layers, terms, single, strict=True):
-            product, lookup = getattr(term, "product", term), getattr(term, "lookup", term)
-            if isinstance(product, Outer):
-                recorded += product.inputs.numel()
-                deltas += product.deltas.numel()
-                products += product.deltas.shape[3] * layer.size
-            looked_up += lookup.deltas.numel() if isinstance(lookup, Lookup) else 0
-            deltas += layer.size if isinstance(term, Whole) else 0
-            if not is_single and not isinstance(term, Lookup):
-                largest = max(largest, layer.size)
-        inputs = sum(x.numel() for x in row.inputs)
-        return Footprint(
-            result.shape[2:],
-            inputs,
-            counter.elements,
-            counter.products,
-            recorded,
-            deltas + looked_up,
-            looked_up,
-            largest,
-            products,
-            single,
-        )
-
-    def row_bytes(self, row: Batch, cotangents: int = 1, extra: int = 0) -> int:
-        """The working memory for one row's gradients, plus `extra` elements."""
-        size = self.footprint(row)
-        each = 3 * size.deltas + 2 * size.largest_whole + 4 * size.output_shape.numel()
-        shared = size.inputs + size.activations + 2 * size.recorded
-        return self.theta.itemsize * (shared + cotangents * each + extra)
-
-    def pass_bytes(self, row: Batch, copies: int = 1) -> int:
-        """The working memory for `copies` ordinary forward and backward passes of one row."""
-        size = self.footprint(row)
-        return self.theta.itemsize * (size.inputs + copies * (2 * size.activations + 6 * size.output_shape.numel()))
+        return counter.elements, counter.products
 
 
-class Trace:
-    """A batch that has been run, ready for any number of backward passes."""
-
+class _GraphTrace:
     def __init__(self, layout: Layout, outputs: Tensor, recorder: Recorder, own: dict[str, Tensor]) -> None:
         self._layout, self._live, self._records, self._own = layout, outputs, recorder.records, own
         self.outputs = outputs.detach()
 
     def gradients(self, cotangents: Tensor) -> Gradients:
-        """For cotangents [rows, c, *outputs], the gradient of each one's product with its row's outputs."""
         return self._gradients([(self._live, cotangent) for cotangent in cotangents.unbind(1)])
 
     def gradients_of(self, function: Callable[[Tensor], Tensor]) -> tuple[Tensor, Gradients]:
-        """Each row's value of a function of the outputs, and its gradient."""
         values = function(self._live)
         return values.detach(), self._gradients([(values, torch.ones_like(values))])
 
     def linear_inputs(self) -> list[Tensor]:
-        """What each scored linear layer was first given, in the model's order: [rows, positions, width]."""
         firsts = (records[0] for records in self._records.values() if records)
         linear = (record.input for record in firsts if record.window is None and record.padding_id is None)
         return [x.reshape(len(x), -1, x.shape[-1]) for x in linear]
 
     def uses(self, cotangents: Tensor) -> Iterator[tuple[Layer, Outer | Lookup]]:
-        """For one cotangent of each row, the gradient through each use of each fast layer."""
         uses = [(x, record) for x in self._layout.layers if x.fast for record in self._records[x.weight]]
         deltas = backward(self._live, [record.output for _, record in uses], cotangents) if uses else ()
         for (layer, record), delta in zip(uses, deltas, strict=True):
