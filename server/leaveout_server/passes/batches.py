@@ -23,7 +23,7 @@ class Batch:
         return self.numbers.shape[0]
 
     def columns(self) -> list[Tensor]:
-        return [*self.inputs, *([] if self.targets is None else [self.targets]), self.weights]
+        return [*self.inputs, *([] if self.targets is None else [self.targets])]
 
     def with_targets(self, targets: Tensor | None) -> "Batch":
         return replace(self, targets=targets)

@@ -81,7 +81,7 @@ class Rows:
         """A hash of each row's content, which seeds every random draw so that the rows' order changes none."""
         if self.source not in _KEYS:
             row_bytes = 3 * sum(column.nbytes for column in self.first.columns())
-            _KEYS[self.source] = row_keys(self.map(row_hashes, row_bytes))
+            _KEYS[self.source] = row_keys(self.map(lambda batch: row_hashes(batch, self.source.lengths), row_bytes))
         return _KEYS[self.source]
 
     def sample(self, count: int, in_order: bool = True) -> Tensor:

@@ -1,6 +1,7 @@
 """Random draws that are the same on every run and device."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +11,17 @@ from torch import Tensor
 from leaveout_server.passes.batches import Batch
 
 
-def row_hashes(batch: Batch) -> np.ndarray:
-    octets = [column.cpu().contiguous().numpy().reshape(len(batch), -1).view(np.uint8) for column in batch.columns()]
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, np.concatenate(octets, 1)), np.uint64).view(np.int64)
+def row_hashes(batch: Batch, lengths: Tensor | None) -> np.ndarray:
+    """Of each row's inputs and targets, without the padding beyond its entry in `lengths`."""
+    columns = [column.cpu().contiguous().numpy() for column in batch.columns()]
+    rows: Iterable[Any] = np.concatenate([x.reshape(len(batch), -1).view(np.uint8) for x in columns], 1)
+    if lengths is not None:
+        width = columns[0].shape[1:2]
+        rows = (
+            b"".join((x[row, :length] if x.shape[1:2] == width else x[row]).tobytes() for x in columns)
+            for row, length in enumerate(lengths[batch.numbers].tolist())
+        )
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64).view(np.int64)
 
 
 def row_keys(hashes: Iterable[np.ndarray]) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import REGIME_OPTIMUM, REGIME_PROXIMAL
 from leaveout.wire import tensors
-from leaveout.wire.errors import InvalidArgument, ResourceExhausted
+from leaveout.wire.errors import InvalidArgument
 from leaveout.wire.rows import MASK
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.curvature.fit import Fit
@@ -26,6 +26,7 @@ from leaveout_server.model.backend import Model
 from leaveout_server.model.checks import largest_batch
 from leaveout_server.model.tasks import task_of
 from leaveout_server.passes.checkpoints import Checkpoints
+from leaveout_server.passes.errors import OverBudget
 from leaveout_server.passes.rows import Rows
 from leaveout_server.plan.costs import build_bytes
 from leaveout_server.runtime.assembly import assemble, in_precision, loss_scale, planned
@@ -110,7 +111,7 @@ class Builder:
         if spec.class_weights and not (len(spec.class_weights) == classes and min(spec.class_weights) >= 0):
             raise InvalidArgument(f"class weights must be {classes} numbers of 0 or more")
         if reason := refusal(objective, device):
-            raise ResourceExhausted(reason)
+            raise OverBudget(reason)
         self.make_room(build_bytes(objective))
         # The other ranks would not know the sums that a custom loss gives each row's loss from.
         leader = None if spec.loss.HasField("sums") else self.leader
