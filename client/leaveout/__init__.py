@@ -3,8 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from leaveout.data.image_steps import Images
-from leaveout.measures import Output, Parameter
+from leaveout.arguments import Images, Output, Parameter
 from leaveout.wire.errors import (
     Aborted,
     Cancelled,
@@ -29,34 +28,16 @@ from leaveout.wire.notes import NoteWarning
 if TYPE_CHECKING:
     from leaveout.aio import AsyncClient, AsyncModel
     from leaveout.client import Client
-    from leaveout.display.report import Report
     from leaveout.in_process import local
     from leaveout.info import Estimate, InputInfo, ModelInfo
     from leaveout.model import Model
-    from leaveout.records import Records
-    from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Suspects, Validation
+    from leaveout.report import Report
+    from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Records, Suspects, Validation
 
     __version__: str
 
-# These need gRPC and NumPy, which take most of the time to import.
-_ON_USE = {
-    "AsyncClient": "aio",
-    "AsyncModel": "aio",
-    "Client": "client",
-    "local": "in_process",
-    "Estimate": "info",
-    "InputInfo": "info",
-    "ModelInfo": "info",
-    "Model": "model",
-    "Records": "records",
-    "Report": "display.report",
-    "Flip": "results",
-    "Suspects": "results",
-    "Validation": "results",
-    "GroupEffect": "results",
-    "Influence": "results",
-    "LeaveOneOut": "results",
-}
+# The other names come from these on use, as they need gRPC and NumPy, which take most of the time to import.
+_ON_USE = ("info", "results", "report", "model", "client", "in_process", "aio")
 
 __all__ = [
     "Aborted", "AsyncClient", "AsyncModel", "Cancelled", "Client", "DataLoss", "DeadlineExceeded", "Error",
@@ -71,6 +52,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("leaveout")
-        if name not in _ON_USE:
+        if name not in __all__:
             raise AttributeError(f"module 'leaveout' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"leaveout.{_ON_USE[name]}"), name)
+        modules = (importlib.import_module(f"leaveout.{module}") for module in _ON_USE)
+        return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
+from leaveout.arguments import Penalty, RegisterOptions
 from leaveout.display.progress import progress_bar
-from leaveout.export.registration import Penalty, Registration, prepare
+from leaveout.export.registration import Registration, prepare
 from leaveout.info import Estimate, ModelInfo, enum_name
 from leaveout.model import Model
 from leaveout.transport.connection import Connection, credentials
@@ -67,28 +68,13 @@ class Client:
         """
         if not isinstance(name, str):
             raise InvalidArgument(f"the first argument is the model's name, a string, not {type(name).__name__}")
-        registration = prepare(
-            model,
-            train,
-            loss=loss,
-            l2=l2,
-            batch_size=batch_size,
-            weights=weights,
-            ids=ids,
-            parameters=parameters,
-            measures=measures,
-            tokenizer=tokenizer,
-            max_length=max_length,
-            images=images,
-            classes=classes,
-            curvature=curvature,
-            damping=damping,
-        )
+        options = {key: value for key, value in locals().items() if key in RegisterOptions.__annotations__}
+        registration = prepare(model, train, **options)
         with suppress(InvalidArgument):  # shapes that depend on the data cannot be estimated; the build will judge
             if registration.size > _UNCHECKED_BYTES and (refusal := self._estimate(registration).refusal):
                 raise ResourceExhausted(refusal)
         registration.with_blobs()
-        registered = Model(self, self._connection.patiently(lambda: self._upload(name, registration)))
+        registered = Model(self._connection, self._connection.retrying(lambda: self._upload(name, registration)), self)
         return registered.wait() if wait else registered
 
     def estimate(self, model: Any, train: Any, **options: Any) -> Estimate:
@@ -131,7 +117,7 @@ class Client:
     def model(self, name: str, version: str | None = None) -> Model:
         """By default, the ready version that was registered last. The result stays on its version."""
         request = pb.GetModelRequest(model=ModelRef(name=name, version=version or ""))
-        return Model(self, self._connection.call(self._connection.models.GetModel, request).info)
+        return Model(self._connection, self._connection.call(self._connection.models.GetModel, request).info, self)
 
     def models(self) -> list[ModelInfo]:
         """Every version, by name and then oldest first."""

@@ -1,29 +1,24 @@
 """One version of a registered model, and the questions that it answers."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from leaveout.display.progress import shown
-from leaveout.info import ModelInfo, enum_name
-from leaveout.measures import Measure
-from leaveout.records import Records
-from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Suspects, Validation
+from leaveout.arguments import Measure, number, whole_number
+from leaveout.info import ModelInfo
+from leaveout.report import Report, ReportWriter
+from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Records, Suspects, Validation
 from leaveout.transport import answers, requests, scoring
-from leaveout.transport.connection import Attempts
+from leaveout.transport.connection import Attempts, Connection
 from leaveout.transport.selection import Selector
 from leaveout.v1 import influence_service_pb2 as pb
 from leaveout.v1 import model_service_pb2 as models_pb
 from leaveout.v1.data_pb2 import ModelRef, RowSet
-from leaveout.wire import tensors
-from leaveout.wire.errors import InvalidArgument, NotAtOptimumWarning, UndefinedWarning
-
-if TYPE_CHECKING:
-    from leaveout.client import Client
-    from leaveout.display.report import Report
+from leaveout.wire.errors import InvalidArgument, NotAtOptimumWarning
 
 Named = TypeVar("Named", Flip, Influence, LeaveOneOut, Records, Suspects)
 
@@ -31,10 +26,10 @@ Named = TypeVar("Named", Flip, Influence, LeaveOneOut, Records, Suspects)
 class Model:
     """Queries are like the training rows. `timeout` is in seconds; the server stops work when it passes."""
 
-    def __init__(self, client: "Client", info: models_pb.ModelInfo) -> None:
+    def __init__(self, connection: Connection, info: models_pb.ModelInfo, client: object) -> None:
         self._client = client  # a local server lives as long as its client
-        self._connection, self._stub = client._connection, client._connection.influence
-        self._ref, self._form = ModelRef(name=info.name, version=info.version), requests.form_of(info)
+        self._connection, self._stub = connection, connection.influence
+        self._ref, self._reader = ModelRef(name=info.name, version=info.version), requests.reader_of(info)
         self._info, self._selector = ModelInfo.from_message(info), Selector(info.rows)
 
     def __repr__(self) -> str:
@@ -49,12 +44,8 @@ class Model:
 
     def wait(self, timeout: float | None = None) -> Self:
         """Shows the build's progress until the version is ready, or raises the build's error."""
-        (last,) = self._connection.replies(
-            self._connection.models.WatchModel,
-            models_pb.WatchModelRequest(model=self._ref),
-            timeout,
-            lambda replies: shown(replies, lambda reply: None if reply.HasField("info") else reply),
-        )
+        watch, request = self._connection.models.WatchModel, models_pb.WatchModelRequest(model=self._ref)
+        (last,) = self._connection.replies(watch, request, timeout, lambda x: None if x.HasField("info") else x)
         self._info = ModelInfo.from_message(last.info)
         for caveat in self._info.caveats:
             warnings.warn(caveat, NotAtOptimumWarning, stacklevel=3)
@@ -71,27 +62,13 @@ class Model:
         assert found is not None
         return self._remembered(found)
 
-    def _score(
-        self,
-        queries: Any,
-        measure: Measure,
-        aggregate: bool,
-        rows: RowSet | None,
-        refine: int,
-        timeout: float | None,
-        **choice: Any,
-    ) -> Iterator[scoring.Scored]:
-        return scoring.scored(
-            self._connection,
-            requests.pieces(queries, self._form),
-            timeout,
-            model=self._ref,
-            measure=requests.measure(measure),
-            aggregate=bool(aggregate),
-            candidates=rows,
-            refine=requests.whole_number(refine, "refine"),
-            **choice,
-        )
+    def _settings(self, measure: Measure, aggregate: bool) -> dict[str, Any]:
+        """The fields that every request for scores has."""
+        return {"model": self._ref, "measure": requests.measure(measure), "aggregate": bool(aggregate), "packed": True}
+
+    def _score(self, queries: Any, rows: Any, ids: Any, refine: int, **settings: Any) -> Iterator[scoring.Scored]:
+        settings |= {"candidates": self._selector.row_set(rows, ids), "refine": whole_number(refine, "refine")}
+        return scoring.scored(self._connection, requests.pieces(queries, self._reader), **settings)
 
     def influence(
         self,
@@ -109,13 +86,9 @@ class Model:
         timeout: float | None = None,
     ) -> Iterator[Influence]:
         """Streams the training rows that most drove each query's measure, in query order."""
-        choice = {
-            "top_k": requests.whole_number(top_k, "top_k"),
-            "select": requests.choose(select, requests.SELECTS, "select"),
-            "tokens": bool(tokens),
-            "with_rows": bool(with_rows),
-        }
-        found = self._score(queries, measure, aggregate, self._selector.row_set(rows, ids), refine, timeout, **choice)
+        settings = self._settings(measure, aggregate) | {"tokens": bool(tokens), "with_rows": bool(with_rows)}
+        count, side = whole_number(top_k, "top_k"), requests.choose(select, requests.SELECTS, "select")
+        found = self._score(queries, rows, ids, refine, timeout=timeout, top_k=count, select=side, **settings)
         results = (self._remembered(answers.influence(*each, self._info)) for each in found)
         # Reading the first result now makes a bad request fail here, and not in a later loop.
         return itertools.chain([next(results)], results)
@@ -132,10 +105,9 @@ class Model:
         timeout: float | None = None,
     ) -> np.ndarray:
         """Every score, as [queries, rows]."""
-        chosen, notes = self._selector.row_set(rows, ids), list[str]()
-        scores = scoring.as_array(
-            self._score(queries, measure, aggregate, chosen, refine, timeout, all_scores=True), notes
-        )
+        settings, notes = self._settings(measure, aggregate), list[str]()
+        found = self._score(queries, rows, ids, refine, timeout=timeout, all_scores=True, **settings)
+        scores = scoring.as_array(found, notes)
         scoring.warn_of(notes)
         return scores
 
@@ -158,29 +130,8 @@ class Model:
     ) -> tuple[np.ndarray, list[str]]:
         if candidates is None:
             raise InvalidArgument("candidates are missing; pass rows that were not trained on, with their targets")
-        attempts, asked = Attempts(self._connection, timeout), list(requests.pieces(queries, self._form))
-        notes = list[str]()
-        settings: dict[str, Any] = {
-            "model": self._ref,
-            "measure": requests.measure(measure),
-            "aggregate": bool(aggregate),
-        }
-
-        def block(new: requests.Piece, piece: requests.Piece) -> np.ndarray:
-            def ask(done: int) -> Iterator[pb.ScoreInfluenceResponse]:
-                request = pb.ScoreNewRowsRequest(
-                    queries=piece.message(done), candidates=new.message(), packed=True, **settings
-                )
-                return (
-                    reply.response
-                    for reply in self._connection.stream(self._stub.ScoreNewRows, request, attempts.timeout)
-                )
-
-            return scoring.as_array(scoring.resumed(ask, 1 if aggregate else len(piece), attempts), notes)
-
-        pieces = requests.pieces(candidates, self._form, "candidate")
-        scores = np.hstack([np.vstack([block(new, piece) for piece in asked]) for new in pieces])
-        return np.average(scores, 0, list(map(len, asked)), keepdims=True) if aggregate else scores, notes
+        new, asked = requests.pieces(candidates, self._reader, "candidate"), requests.pieces(queries, self._reader)
+        return scoring.score_new(self._connection, new, asked, timeout, **self._settings(measure, aggregate))
 
     def _leave_out(
         self, rows: RowSet | None, method: str, timeout: float | None, group: pb.Group | None = None
@@ -210,52 +161,32 @@ class Model:
         if ids is not None and rows is not None:
             raise InvalidArgument("name the rows either by number or by id, as in without(ids=..., queries=...)")
         removed, attempts = self._selector.row_set(rows, ids), Attempts(self._connection, timeout)
-        replies, undefined = [], dict[int, str]()
-        for piece in requests.pieces(queries, self._form):
+        replies = []
+        for piece in requests.pieces(queries, self._reader):
             group = pb.Group(queries=piece.message(), measure=requests.measure(measure))
             own = self._leave_out(removed, method, attempts.timeout, group)
             if numbers := [row for reply in own for row in reply.removed.rows]:
                 removed = RowSet(rows=numbers)
-            for reply in (reply for reply in own if reply.HasField("group")):
-                replies.append(reply)
-                undefined |= {piece.first + query: reason for query, reason in sorted(reply.group.undefined.items())}
-        parts = [reply.group for reply in replies]
-        return GroupEffect(
-            *answers.origin(*(reply.provenance for reply in replies)),
-            rows=np.array(removed.rows if removed else [], dtype=np.int64),
-            before=answers.joined((part.before for part in parts), float),
-            change=answers.joined((part.change for part in parts), float),
-            target=answers.joined_tensors(parts, "targets"),
-            method=enum_name(pb.Method, parts[0].method),
-            undefined=undefined,
-            _fetch=lambda: self._parameter_change(removed, method, timeout),
+            replies += [(piece.first, reply) for reply in own if reply.HasField("group")]
+        return answers.group_effect(
+            replies,
+            removed.rows if removed else [],
+            lambda: answers.parameter_change(
+                self._leave_out(removed, method, timeout, pb.Group(parameter_change=True))
+            ),
         )
-
-    def _parameter_change(self, rows: RowSet | None, method: str, timeout: float | None) -> dict[str, np.ndarray]:
-        replies = self._leave_out(rows, method, timeout, pb.Group(parameter_change=True))
-        pieces = (reply.parameter for reply in replies if reply.HasField("parameter"))
-        changes = {}
-        for name, group in itertools.groupby(pieces, lambda piece: piece.name):
-            parts = list(group)
-            flat = np.concatenate([tensors.decode(part.change) for part in parts])
-            changes[name] = flat.reshape(tuple(parts[0].shape))
-            if parts[0].undefined:
-                warnings.warn(f"some changes of {name!r} are NaN: {parts[0].undefined}", UndefinedWarning, stacklevel=5)
-        return changes
-
-    def _long_call(self, method: Any, request: Any, timeout: float | None) -> list[Any]:
-        def news(reply: Any) -> pb.Progress | None:
-            return reply.progress if reply.HasField("progress") else None
-
-        return self._connection.replies(method, request, timeout, lambda replies: shown(replies, news))
 
     def suspects(self, top_k: int = 100, *, with_rows: bool = False, timeout: float | None = None) -> Suspects:
         """Likely wrong labels, worst first; for a regression, outliers that move the fit."""
-        count = requests.whole_number(top_k, "top_k")
+        count = whole_number(top_k, "top_k")
         request = pb.FindSuspectsRequest(model=self._ref, top_k=count, with_rows=bool(with_rows), packed=True)
-        return self._remembered(
-            answers.suspects(self._long_call(self._stub.FindSuspects, request, timeout), self._info)
-        )
+        replies = self._connection.replies(self._stub.FindSuspects, request, timeout)
+        return self._remembered(answers.suspects(replies, self._info))
+
+    def _question(self, queries: Any, measure: Measure, **counts: int | None) -> dict[str, Any]:
+        """The fields of a request that holds all its queries. Counts that are None are left to the server."""
+        fields = {"queries": requests.joined(queries, self._reader), "measure": requests.measure(measure)}
+        return {"model": self._ref} | fields | {key: whole_number(x, key) for key, x in counts.items() if x is not None}
 
     def smallest_flip(
         self,
@@ -267,14 +198,9 @@ class Model:
         timeout: float | None = None,
     ) -> Flip:
         """A small set of rows whose removal takes one query's measure across the threshold."""
-        request = pb.FindSmallestFlipRequest(
-            model=self._ref,
-            queries=requests.joined(query, self._form),
-            measure=requests.measure(measure),
-            threshold=requests.number(threshold, "threshold"),
-            max_rows=requests.optional_number(max_rows, "max_rows"),
-        )
-        return self._remembered(answers.flip(self._long_call(self._stub.FindSmallestFlip, request, timeout)))
+        question = self._question(query, measure, max_rows=max_rows)
+        request = pb.FindSmallestFlipRequest(**question, threshold=number(threshold, "threshold"))
+        return self._remembered(answers.flip(self._connection.replies(self._stub.FindSmallestFlip, request, timeout)))
 
     def validate(
         self,
@@ -288,19 +214,20 @@ class Model:
     ) -> Validation:
         """How well this model's scores match real refits without random groups of rows."""
         request = pb.ValidateRequest(
-            model=self._ref,
-            queries=requests.joined(queries, self._form),
-            measure=requests.measure(measure),
-            groups=requests.optional_number(groups, "groups"),
-            group_size=requests.optional_number(group_size, "group_size"),
-            steps=requests.optional_number(steps, "steps"),
+            **self._question(queries, measure, groups=groups, group_size=group_size, steps=steps)
         )
-        return answers.validation(self._long_call(self._stub.Validate, request, timeout))
+        return answers.validation(self._connection.replies(self._stub.Validate, request, timeout))
 
     def report(
         self, queries: Any = None, *, top_k: int = 5, measure: Measure = None, suspects: int = 20, validate: bool = True
-    ) -> "Report":
+    ) -> Report:
         """One page with the rows that help and hurt each query, the suspects, and the validation."""
-        from leaveout.display.report import make_report
-
-        return make_report(self, queries, top_k, measure, suspects, validate)
+        page = ReportWriter(self.info)
+        if queries is not None:
+            ask = functools.partial(self.influence, top_k=top_k, measure=measure, with_rows=True)
+            page.add_queries(requests.pieces(queries, self._reader), ask)
+        if suspects:
+            page.add_suspects(self.suspects(suspects, with_rows=True))
+        if validate:
+            page.add_validation(self.validate)
+        return page.finish()

@@ -1,15 +1,17 @@
 """Answers, as NumPy arrays that print as tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from leaveout.display import pages
-from leaveout.display.tables import Tabular, cell, counted
-from leaveout.records import Records
+from leaveout.display.tables import MOST_LINES, cell, counted, format_table, note_lines
+
+if TYPE_CHECKING:
+    import pandas
 
 _GOOD_DIRECTION = {"loss": -1, "margin": 1}
 _SUSPECTS = {
@@ -20,6 +22,75 @@ _SUSPECTS = {
 }
 
 
+class Tabular:
+    """Shows itself as a table: in a terminal, in a notebook, and as a data frame."""
+
+    def _title(self) -> str:
+        raise NotImplementedError
+
+    def _origin(self) -> str:
+        return ""
+
+    def _notes(self) -> Sequence[str]:
+        return getattr(self, "notes", ())
+
+    def _columns(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(
+            {name: list(x) if np.ndim(x) > 1 else np.asarray(x) for name, x in self._columns().items()}
+        )
+
+    def as_text(self, most_lines: int = MOST_LINES) -> str:
+        return "\n".join([self._text(most_lines), *note_lines(self._notes())])
+
+    def _text(self, most_lines: int) -> str:
+        return format_table(self._title() + self._origin(), self._columns(), most_lines)
+
+    def __repr__(self) -> str:
+        return self.as_text()
+
+    def _html(self) -> str:
+        return pages.paragraph(self._title() + self._origin(), "note") + pages.table(self._columns(), 100)
+
+    def _repr_html_(self) -> str:
+        return pages.fragment(pages.notes(self._notes()) + self._html())
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Records(Tabular):
+    """`columns` holds a table's columns, "text" and "completion", PNG thumbnails as "image", or else the inputs."""
+
+    rows: np.ndarray
+    ids: np.ndarray
+    columns: dict[str, np.ndarray]
+    targets: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.columns[name]
+
+    def beside(self, own: dict[str, Any]) -> dict[str, Any]:
+        """A result's own columns, and then these, under other names if theirs are taken."""
+        joined = own | ({} if self.targets is None else {"target": self.targets})
+        for name, values in self.columns.items():
+            while name in joined:
+                name += "_"
+            joined[name] = values
+        return joined
+
+    def _title(self) -> str:
+        return f"{len(self)} training rows"
+
+    def _columns(self) -> dict[str, Any]:
+        return self.beside(_row_columns(self.rows, self.ids))
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class _Result(Tabular):
     version: str
@@ -27,14 +98,11 @@ class _Result(Tabular):
     measure: str
     notes: tuple[str, ...]  # what a reader must know: the version's caveats, and remarks on the queries
 
-    def _notes(self) -> tuple[str, ...]:
-        return self.notes
-
     def _origin(self) -> str:
         return f" [{self.regime}, version {self.version}]"
 
     def _effects(self, changes: np.ndarray) -> dict[str, np.ndarray]:
-        """Rows help if the measure is worse without them."""
+        """A column that says whether rows help or hurt. They help if the measure is worse without them."""
         if self.measure not in _GOOD_DIRECTION:
             return {}
         gain = changes * _GOOD_DIRECTION[self.measure]
@@ -101,12 +169,7 @@ class LeaveOneOut(_Result):
         return f"mean leave-one-out loss {cell(self.mean_loo_loss)} on {counted(len(self.rows), 'row')}{left_out}"
 
     def _columns(self) -> dict[str, Any]:
-        numbers = {
-            "loss": self.loss,
-            "loo_loss": self.loo_loss,
-            "leverage": self.leverage,
-            "method": self.method,
-        }
+        numbers = {"loss": self.loss, "loo_loss": self.loo_loss, "leverage": self.leverage, "method": self.method}
         return {**_row_columns(self.rows, self.ids), **numbers, **_reason_column(self.undefined, self.rows)}
 
 
@@ -234,9 +297,6 @@ class NewRows(Tabular):
     ids: np.ndarray
     scores: np.ndarray
     notes: tuple[str, ...]
-
-    def _notes(self) -> tuple[str, ...]:
-        return self.notes
 
     def _title(self) -> str:
         return "the change in the queries' mean measure if a candidate is added; for the loss, negative is better"

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils import data
 
 from leaveout import Images, InvalidArgument, Unavailable
-from leaveout.data.forms import Form
+from leaveout.data.readers import reader_for
 from leaveout.export.registration import prepare
 from leaveout.transport import requests
 from leaveout.v1.preparation_pb2 import Preparation, TextPreparation
@@ -210,9 +210,9 @@ def test_an_image_folders_transforms_are_not_passed_over(client, tmp_path):
 
 
 def test_token_lists_are_padded_on_the_tokenizers_side():
-    form = Form(Preparation(text=TextPreparation(pad_left=True)))
+    reader = reader_for(Preparation(text=TextPreparation(pad_left=True)))
     for labels, expected in (([[7], [8, 9]], [[-100, 7], [8, 9]]), ([[7, 8], [9]], [[7, 8], [9, -100]])):
-        (piece,) = requests.pieces({"input_ids": [[4], [5, 6]], "labels": labels}, form)
+        (piece,) = requests.pieces({"input_ids": [[4], [5, 6]], "labels": labels}, reader)
         assert {name: x.tolist() for name, x in piece.rows.inputs.items()} == {
             "input_ids": [[0, 4], [5, 6]],
             "attention_mask": [[0, 1], [1, 1]],

@@ -9,7 +9,8 @@ from torch import nn
 
 from architectures import Custom
 from leaveout import InvalidArgument
-from leaveout.data.training_rows import for_module
+from leaveout.arguments import RegisterOptions
+from leaveout.export.training_rows import for_module
 from oracle import assert_close
 from texts import VOCABULARY, WORDS, classifier, language_model, sentences, tokenizer
 
@@ -65,7 +66,7 @@ def test_a_bare_tokenizers_own_padding_and_truncation_are_kept():
     own = tokenizer().backend_tokenizer
     own.enable_padding(direction="left", length=6)
     own.enable_truncation(6, direction="left")
-    rows = for_module(Recurrent(), (TEXTS, LABELS), "cross_entropy", own, None, None, None).rows
+    rows = for_module(Recurrent(), (TEXTS, LABELS), RegisterOptions("cross_entropy", tokenizer=own)).rows
     assert rows.inputs["input_ids"][:].tolist() == [encoding.ids for encoding in own.encode_batch(TEXTS)]
 
 
@@ -77,7 +78,7 @@ def test_a_loaders_batches_are_joined_on_the_side_that_they_are_padded():
         return tokens | {"labels": tokens["input_ids"].masked_fill(tokens["attention_mask"] == 0, -100)}
 
     loader = torch.utils.data.DataLoader(TEXTS, 64, collate_fn=collate)
-    rows, whole = for_module(language_model(), loader, "causal_lm", None, None, None, None).rows, collate(TEXTS)
+    rows, whole = for_module(language_model(), loader, RegisterOptions("causal_lm")).rows, collate(TEXTS)
     assert rows.inputs["input_ids"][:].tolist() == whole["input_ids"].tolist()
     assert rows.targets[:].tolist() == whole["labels"].tolist()
 
@@ -94,7 +95,7 @@ def test_padding_moves_to_the_right_only_where_that_changes_nothing(client, make
         each = F.cross_entropy(module(**tokens).logits[:, :-1].mT, tokens["input_ids"][:, 1:], reduction="none")
     model = client.register("moved", module, texts, loss="causal_lm", tokenizer=own, **OPTIONS)
     assert_close(values(model, texts), (each * tokens["attention_mask"][:, :-1]).sum(1), 1e-5)
-    assert for_module(module, texts, "causal_lm", own, None, None, None).preparation.text.pad_left != moved
+    assert for_module(module, texts, RegisterOptions("causal_lm", tokenizer=own)).preparation.text.pad_left != moved
 
 
 def test_a_language_model_without_a_mask_has_no_loss_on_padding(client):

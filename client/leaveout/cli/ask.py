@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from leaveout.arguments import Measure
 from leaveout.cli.options import Fields, option, row_numbers, with_ids, with_measure, with_model
 from leaveout.cli.output import Output, with_output
 from leaveout.cli.queries import Queries, with_queries
-from leaveout.measures import Measure
 
 if TYPE_CHECKING:
     from leaveout.model import Model

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from leaveout.arguments import Measure
 from leaveout.cli.ask import is_readable
 from leaveout.cli.options import FILE_OR_FOLDER, NEW_FILE, Fields, option, with_measure, with_model
 from leaveout.cli.output import Output, show_notes, with_output
 from leaveout.cli.queries import Queries, from_file, with_queries
-from leaveout.measures import Measure
 
 if TYPE_CHECKING:
     from leaveout.model import Model
@@ -51,7 +51,7 @@ def score_new(
     """What would adding each candidate to NAME's training rows do to the queries' mean?"""
     import numpy as np
 
-    from leaveout.data.sources import Stream
+    from leaveout.data.chunks import Stream
     from leaveout.results import NewRows
 
     with queries.read(model, fields) as asked, from_file(model, candidates, fields, "candidate") as new:

@@ -14,8 +14,9 @@ from typing import Any
 
 from leaveout.cli.files import place_name, read_records, separator_of
 from leaveout.cli.options import Fields
+from leaveout.data.chunks import Chunk, Stream
 from leaveout.data.frames import is_empty
-from leaveout.data.sources import Chunk, Stream, image_files
+from leaveout.data.images import image_files
 from leaveout.v1.preparation_pb2 import TablePreparation
 from leaveout.wire.errors import InvalidArgument, listing
 from leaveout.wire.labels import named_numbers

@@ -8,6 +8,7 @@ import click
 
 from leaveout.cli.options import FILE_OR_FOLDER, Fields, option, row_numbers, with_client, with_fields, with_model
 from leaveout.cli.output import Output, plain, with_output
+from leaveout.wire.tasks import token_task
 
 if TYPE_CHECKING:
     from leaveout.client import Client
@@ -62,17 +63,17 @@ def register(
     client.models()  # a wrong address or token should show before a long load
     from leaveout.cli import pretrained
     from leaveout.cli.file_rows import FileRows, label_reader
-    from leaveout.data.sources import image_files
+    from leaveout.data.images import image_files
 
     module, own = pretrained.load(model)
-    takes, labels = "image" if "images" in own else "text", None
+    takes, generative, labels = "image" if "images" in own else "text", token_task(own["loss"]).generative, None
     if train.is_dir() != (takes == "image"):
         raise click.UsageError(
             f"the model takes {'a folder of images' if takes == 'image' else 'a file of texts'} as --train"
         )
-    if takes == "text" and own["loss"] != "causal_lm" and not fields.label:
+    if takes == "text" and not generative and not fields.label:
         raise click.UsageError("the model is a classifier, so name the file's column of labels with --label")
-    if own["loss"] == "causal_lm" and fields.label:
+    if generative and fields.label:
         raise click.UsageError("the model is a language model, so it takes --completion and not --label")
     if own["loss"] == "cross_entropy":
         labels = [label for _, label in sorted(module.config.id2label.items())]

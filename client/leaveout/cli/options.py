@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from leaveout.measures import Measure, Output, Parameter
+from leaveout.arguments import Measure, Output, Parameter
 
 if TYPE_CHECKING:
     from leaveout.client import Client

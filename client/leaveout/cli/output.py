@@ -15,7 +15,7 @@ import click
 from leaveout.cli.options import NEW_FILE, bundle, option
 
 if TYPE_CHECKING:
-    from leaveout.display.tables import Tabular
+    from leaveout.results import Tabular
 
 # A spreadsheet runs a cell that starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")

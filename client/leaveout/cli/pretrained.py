@@ -6,6 +6,7 @@ from typing import Any
 from leaveout.export.tokenizer import text_config
 from leaveout.wire.errors import InvalidArgument, first_line, listing
 from leaveout.wire.extras import needs_extra
+from leaveout.wire.tasks import NEXT_TOKEN
 
 with needs_extra("text"):
     import peft
@@ -68,7 +69,7 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
         raise InvalidArgument(f"{name!r} has no weights for {listing(sorted(untrained))}; pass the fine-tuned model")
 
     if kind.endswith("LM"):
-        options: dict[str, Any] = {"loss": "causal_lm"}
+        options: dict[str, Any] = {"loss": NEXT_TOKEN.loss}
     elif model.config.problem_type == "multi_label_classification":
         raise InvalidArgument(f"{name!r} has several labels for each row; register it from Python")
     else:

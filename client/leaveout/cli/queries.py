@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def _label_reader(model: "Model", numbered: bool) -> Any:
     from leaveout.cli.file_rows import label_reader
 
-    return label_reader(model._form.class_names or model.info.classes, numbered)
+    return label_reader(model._reader.class_names or model.info.classes, numbered)
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def from_file(model: "Model", path: Path, fields: Fields, noun: str) -> Iterator
     from leaveout.cli.file_rows import FileRows
     from leaveout.v1.preparation_pb2 import TableColumn, TablePreparation
 
-    info, table = model.info, model._form.preparation.table
+    info, table = model.info, model._reader.preparation.table
     if info.takes is None and info.columns:
         table = TablePreparation(columns=[TableColumn(name=name) for name in info.columns])
     takes = "table" if table.columns else info.takes
@@ -56,7 +56,7 @@ class Queries:
             raise click.UsageError("--query is for models of text or images; give a table's rows as --queries")
         if len(self.targets) not in (0, len(self.given)):
             raise click.UsageError("give a --target for every --query, or for none")
-        read = str if model._form.generative else _label_reader(model, True)
+        read = str if model._reader.task.generative else _label_reader(model, True)
         targets = []
         for target in self.targets:
             try:

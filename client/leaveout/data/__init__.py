@@ -1,1 +1,1 @@
-"""Reads users' rows, in whatever form they come."""
+"""Reads rows: a user's object becomes chunks, a `Reader` makes `Rows` of those, and the spool joins them."""

@@ -9,7 +9,7 @@ import numpy as np
 from leaveout.data.frames import by_name
 from leaveout.wire.columns import Column, Sparse
 from leaveout.wire.errors import InvalidArgument
-from leaveout.wire.rows import IDS, IGNORED, MASK, ONLY_INPUT, Rows, _lengths, as_array, padded
+from leaveout.wire.rows import IDS, IGNORED, MASK, ONLY_INPUT, Rows, as_array, padded
 
 
 def _numbers(value: Any, what: str, first: int) -> np.ndarray:
@@ -28,13 +28,17 @@ def _frame(frame: Any, wanted: Sequence[str], first: int = 0) -> tuple[np.ndarra
     return np.column_stack([_numbers(x, f"the column {name!r}", first) for name, x in named.items()]), list(named)
 
 
+def _lengths(rows: Sequence[Any]) -> list[int]:
+    return list(map(len, rows))
+
+
 def _is_ragged(value: Any) -> bool:
     listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind == "O")
     return listed and all(np.ndim(x) == 1 for x in value) and len(set(map(len, value))) > 1
 
 
 def numeric_rows(inputs: Any, targets: Any, columns: Sequence[str], first: int, left: bool) -> tuple[Rows, Any]:
-    """The rows without their targets, and those. A frame's columns are put in the given order.
+    """`Rows` of the inputs alone, and the targets. A frame's columns are put in the given order.
 
     Token lists are padded on the `left` or the right, and so are targets that have one entry for each token.
     """

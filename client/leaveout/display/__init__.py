@@ -1,1 +1,1 @@
-"""Tables, HTML, plots and the report."""
+"""Tables, HTML, plots and progress bars."""

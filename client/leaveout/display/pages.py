@@ -42,7 +42,7 @@ def notes(texts: Iterable[str]) -> str:
     return "".join(paragraph(f"Note: {text}", "fair") for text in texts)
 
 
-def side_by_side(*parts: str) -> str:
+def side_by_side(parts: Iterable[str]) -> str:
     return f'<div class="sides">{"".join(f"<div>{part}</div>" for part in parts)}</div>'
 
 

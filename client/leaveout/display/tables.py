@@ -1,19 +1,16 @@
 """Columns as tables for people."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    import pandas
-
-_MOST_LINES = 24
+MOST_LINES = 24
 _WIDEST_CELL = 72
 
 
 def printable(text: str) -> str:
-    """Keeps users' text from moving the cursor or breaking a line."""
+    """Escapes control characters, so that users' text cannot move the cursor or break a line."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -36,11 +33,11 @@ def note_lines(notes: Sequence[str]) -> list[str]:
 
 
 def shown_lines(count: int, most: int) -> list[int | None]:
-    """None stands for those left out."""
+    """The numbers of the first and last lines, with None in place of those between."""
     return list(range(count)) if count <= most else [*range(most // 2), None, *range(count - most // 2, count)]
 
 
-def format_table(title: str, columns: Mapping[str, Any], most_lines: int = _MOST_LINES) -> str:
+def format_table(title: str, columns: Mapping[str, Any], most_lines: int = MOST_LINES) -> str:
     shown, padded = shown_lines(len(next(iter(columns.values()))), most_lines), []
     for name, column in columns.items():
         cells = [printable(name), *("…" if at is None else cell(column[at]) for at in shown)]
@@ -51,45 +48,3 @@ def format_table(title: str, columns: Mapping[str, Any], most_lines: int = _MOST
         padded.append([text.ljust(width) if prose else text.rjust(width) for text in cells])
     lines = ("  ".join(line).rstrip() for line in zip(*padded, strict=True))
     return "\n".join([*filter(None, [printable(title)]), *lines])
-
-
-class Tabular:
-    """Shows itself as a table: in a terminal, in a notebook, and as a data frame."""
-
-    def _title(self) -> str:
-        raise NotImplementedError
-
-    def _origin(self) -> str:
-        return ""
-
-    def _notes(self) -> Sequence[str]:
-        return ()
-
-    def _columns(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def to_pandas(self) -> "pandas.DataFrame":
-        import pandas
-
-        return pandas.DataFrame(
-            {name: list(x) if np.ndim(x) > 1 else np.asarray(x) for name, x in self._columns().items()}
-        )
-
-    def as_text(self, most_lines: int = _MOST_LINES) -> str:
-        return "\n".join([self._text(most_lines), *note_lines(self._notes())])
-
-    def _text(self, most_lines: int) -> str:
-        return format_table(self._title() + self._origin(), self._columns(), most_lines)
-
-    def __repr__(self) -> str:
-        return self.as_text()
-
-    def _html(self) -> str:
-        from leaveout.display import pages
-
-        return pages.paragraph(self._title() + self._origin(), "note") + pages.table(self._columns(), 100)
-
-    def _repr_html_(self) -> str:
-        from leaveout.display import pages
-
-        return pages.fragment(pages.notes(self._notes()) + self._html())

@@ -1,14 +1,15 @@
 """scikit-learn's linear estimators as graphs. This needs no torch, unless there are measures."""
 
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import sklearn
 from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, Ridge
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils.class_weight import compute_class_weight
 
+from leaveout.arguments import RegisterOptions
 from leaveout.export.exported import Exported, input_specs, matching
 from leaveout.export.fitted import check_fitted_rows
 from leaveout.v1 import model_service_pb2 as pb
@@ -101,27 +102,30 @@ def _regressor(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Export
     return Exported(spec, {}, rows, weights)
 
 
-def export_estimator(
-    estimator: Any,
-    rows: Rows,
-    weights: np.ndarray | None,
-    parameters: str | Iterable[str] | None,
-    measures: Mapping[str, Callable[..., Any]],
-    as_fitted: bool,
-) -> Exported:
-    """With `as_fitted`, the rows must be those that it was fitted on."""
-    _check(estimator, rows)
-    exported = (_classifier if isinstance(estimator, LogisticRegression) else _regressor)(estimator, rows, weights)
+def split_pipeline(estimator: Any) -> tuple[Pipeline | None, Any]:
+    """A Pipeline's steps before its last, or None if it has none; and that last step."""
+    steps = []
+    while isinstance(estimator, Pipeline):
+        steps += [step for _, step in estimator.steps[:-1] if step not in (None, "passthrough")]
+        estimator = estimator.steps[-1][1]
+    return make_pipeline(*steps) if steps else None, estimator
+
+
+def export_estimator(model: Any, rows: Rows, weights: np.ndarray | None, options: RegisterOptions) -> Exported:
+    """Unless `damping` is given, the rows must be those that it was fitted on."""
+    _check(model, rows)
+    exported = (_classifier if isinstance(model, LogisticRegression) else _regressor)(model, rows, weights)
     spec = exported.spec
 
-    coef = estimator.coef_.toarray() if hasattr(estimator.coef_, "toarray") else np.asarray(estimator.coef_)
+    coef = model.coef_.toarray() if hasattr(model.coef_, "toarray") else np.asarray(model.coef_)
     exported.weights = {"coef": coef}
-    if estimator.fit_intercept:
-        exported.weights["intercept"] = np.asarray(estimator.intercept_).reshape(coef.shape[:-1])
-    if as_fitted:
-        check_fitted_rows(estimator, exported, weights)
+    if model.fit_intercept:
+        exported.weights["intercept"] = np.asarray(model.intercept_).reshape(coef.shape[:-1])
+    if options.damping is None:
+        check_fitted_rows(model, exported, weights)
     exported.aliases = {name: name for name in exported.weights}
-    spec.parameters.extend(matching("*" if parameters is None else parameters, exported.aliases, "parameters"))
+    globs = "*" if options.parameters is None else options.parameters
+    spec.parameters.extend(matching(globs, exported.aliases, "parameters"))
     for name in set(spec.penalty.l2) - set(spec.parameters):
         del spec.penalty.l2[name]
     spec.inputs.extend(input_specs(exported.rows, {}))
@@ -132,8 +136,9 @@ def export_estimator(
         nodes.append(Node(operator="aten.squeeze.dim", arguments=[Argument(node=0), Argument(integer=1)]))
         output_shape = ()
     spec.graph.CopyFrom(Graph(nodes=nodes, output=Argument(node=len(nodes) - 1)))
-    if measures:
+    if options.measures:
         from leaveout.export.functions import add_measures
 
-        add_measures(exported, measures, np.linspace(0.5, 1.5, int(np.prod(output_shape))).reshape(1, *output_shape))
+        exported.outputs = np.linspace(0.5, 1.5, int(np.prod(output_shape))).reshape(1, *output_shape)
+        add_measures(exported, options.measures)
     return exported

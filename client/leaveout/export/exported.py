@@ -1,7 +1,7 @@
 """What every exporter produces."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -15,13 +15,16 @@ from leaveout.wire.rows import Rows
 
 @dataclass
 class Exported:
-    """`spec` lacks its blobs and the caller's settings."""
+    """A model as a graph, with its weights and rows. `spec` still lacks its blobs and the caller's settings."""
 
     spec: pb.ModelSpec
     weights: dict[str, Any]  # arrays or tensors
     rows: Rows  # with class numbers for targets
     row_weights: np.ndarray | None
     aliases: dict[str, str] = field(default_factory=dict)  # every name of a parameter, to its first
+    outputs: Any = None  # the first row's, on which losses and measures are tried
+    varying: Sequence[int] = ()  # the axes of `outputs` that follow a row's length
+    originals: Sequence[Any] = ()  # the user's own parameters, which no loss or measure may use
 
 
 def matching(globs: str | Iterable[str], aliases: Mapping[str, str], option: str) -> list[str]:
@@ -50,3 +53,13 @@ def input_specs(rows: Rows, lengths: Mapping[str, pb.Length]) -> Sequence[pb.Inp
         )
         for name, array in rows.inputs.items()
     ]
+
+
+def with_numeric_targets(rows: Rows) -> Rows:
+    if rows.targets is None or rows.targets.dtype.kind == "f" or rows.targets.dtype == np.int64:
+        return rows
+    if rows.targets.dtype.kind == "O":
+        raise InvalidArgument(
+            f"the targets must be numbers, not {rows.targets[:1].flat[0]!r:.80}; for labels, list them as `classes`"
+        )
+    return replace(rows, targets=rows.targets[:].astype(np.int64))

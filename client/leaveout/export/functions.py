@@ -1,7 +1,7 @@
 """Losses and measures: functions of one row's outputs and targets."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,21 +31,13 @@ def targets_like(targets: np.ndarray, outputs: Tensor) -> Tensor:
     return tensor.to(outputs.dtype) if tensor.is_floating_point() else tensor
 
 
-def export_function(
-    exported: Exported,
-    function: Function,
-    what: str,
-    outputs: Tensor,
-    varying: Sequence[int],
-    model: Sequence[Tensor],
-    *more: Tensor,
-) -> Graph:
-    """`outputs` is the first row's, and `varying` names its axes that follow the row's length."""
+def export_function(exported: Exported, function: Function, what: str, outputs: Tensor, *more: Tensor) -> Graph:
+    """Traces `function(outputs, targets, *more)` on one row, and checks the trace's value and gradient."""
     if not callable(function) or isinstance(function, type):
         raise InvalidArgument(
             f"{what} must be a function of (outputs, targets) or a module's instance, not {function!r}"
         )
-    known = exported.rows.targets
+    known, varying = exported.rows.targets, exported.varying
     applied = Applied(function, outputs.dtype)
     targets = torch.zeros(1) if known is None else targets_like(known[:1], outputs)
     live = outputs.detach().requires_grad_()
@@ -58,7 +50,7 @@ def export_function(
         ) from error
     if not isinstance(expected, Tensor) or not expected.requires_grad:
         raise InvalidArgument(f"{what} must return a tensor that has a gradient in the outputs")
-    slope, *direct = gradients(expected, [live, *model])
+    slope, *direct = gradients(expected, [live, *exported.originals])
     if any(part.any() for part in direct):
         raise InvalidArgument(f"{what} uses the model's parameters directly; leave the penalty out, and pass it as l2")
 
@@ -73,34 +65,24 @@ def export_function(
     if differ(found, expected) or differ(gradients(found, [live])[0], slope):
         raise InvalidArgument(f"{what} changes when it is exported; avoid randomness and custom autograd functions")
     if varying:
-        _pin_lengths_unless_free(exported, program, varying, 2 + len(more))
+        _pin_lengths_unless_free(exported, program, 2 + len(more))
     return serialise(program, {}, what, exported.weights)
 
 
-def _pin_lengths_unless_free(
-    exported: Exported, program: torch.export.ExportedProgram, varying: Sequence[int], inputs: int
-) -> None:
+def _pin_lengths_unless_free(exported: Exported, program: torch.export.ExportedProgram, inputs: int) -> None:
     """A function that was traced for one length, or that branches on it, holds the model to that length."""
     shape = [node for node in program.graph.nodes if node.op == "placeholder"][-inputs].meta["val"].shape
-    ranges = [
-        program.range_constraints.get(getattr(getattr(shape[axis], "node", None), "expr", None)) for axis in varying
-    ]
-    if any(span is None or span.lower > 3 or span.upper < 2**31 for span in ranges):
+    symbols = [getattr(getattr(shape[axis], "node", None), "expr", None) for axis in exported.varying]
+    if any(
+        span is None or span.lower > 3 or span.upper < 2**31 for span in map(program.range_constraints.get, symbols)
+    ):
         for spec in exported.spec.inputs:
             if spec.HasField("length"):
                 spec.length.minimum = spec.length.maximum = exported.rows.inputs[spec.name].shape[1]
 
 
-def add_measures(
-    exported: Exported,
-    measures: Mapping[str, Function],
-    outputs: Tensor | np.ndarray,
-    varying: Sequence[int] = (),
-    model: Sequence[Tensor] = (),
-) -> None:
+def add_measures(exported: Exported, measures: Mapping[str, Function]) -> None:
     with plain_torch():
         for name, function in sorted(measures.items()):
-            graph = export_function(
-                exported, function, f"the measure {name!r}", torch.as_tensor(outputs), varying, model
-            )
+            graph = export_function(exported, function, f"the measure {name!r}", torch.as_tensor(exported.outputs))
             exported.spec.measures[name].CopyFrom(graph)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from leaveout.data.image_steps import Images
+from leaveout.arguments import Images
 from leaveout.v1.preparation_pb2 import ImagePreparation
 from leaveout.wire.columns import objects
 from leaveout.wire.errors import InvalidArgument, first_line

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from leaveout.v1.graph_pb2 import Argument, Graph, Node
 from leaveout.wire.errors import InvalidArgument
+from leaveout.wire.tasks import NEXT_TOKEN
 
 _KEEP_SHAPE = {"to", "_to_copy", "clone", "contiguous", "alias", "dropout"}
 _RESHAPE = {"squeeze", "unsqueeze", "reshape", "flatten", "select", "slice", "permute", "transpose"}
@@ -17,7 +18,7 @@ _PROBABILITIES = {"sigmoid", "special_expit", "hardsigmoid", "softmax"}
 _TAKEN_TWICE = {
     "binary_cross_entropy": (_PROBABILITIES, "nn.BCELoss()"),
     "cross_entropy": (_PROBABILITIES, "lambda outputs, targets: F.nll_loss(outputs.log(), targets)"),
-    "causal_lm": (_PROBABILITIES, "a function of the probabilities"),
+    NEXT_TOKEN.loss: (_PROBABILITIES, "a function of the probabilities"),
     "poisson": ({"exp", "softplus"}, "nn.PoissonNLLLoss(log_input=False)"),
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from leaveout.export.exported import Exported
@@ -16,36 +16,31 @@ from leaveout.export.functions import Applied, Function, export_function, target
 from leaveout.export.links import find_link, refuse_second_link
 from leaveout.export.probes import Probe, as_labels, equal_built_in, reduction_of, varied_rows
 from leaveout.export.serialise import serialise
-from leaveout.export.sums import Split, split_into_sums
+from leaveout.export.sums import SplitLoss, split_into_sums
 from leaveout.export.tracing import trace
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.wire.columns import Column
 from leaveout.wire.errors import InvalidArgument, listing
+from leaveout.wire.tasks import token_task
 
 _NAMES = {name.removeprefix("LOSS_NAME_").lower(): value for name, value in pb.LossName.items() if value}
 _BLOCK_ELEMENTS = 2**22
 
 
-def add_loss(
-    exported: Exported,
-    loss: str | Function | None,
-    outputs: Tensor,
-    varying: Sequence[int],
-    model: Sequence[Tensor],
-) -> None:
+def add_loss(exported: Exported, loss: str | Function | None) -> None:
     if loss is None or isinstance(loss, type) or not (loss in _NAMES if isinstance(loss, str) else callable(loss)):
         raise InvalidArgument(
             f"a module needs `loss`: one of {listing(_NAMES)}, a function, or a loss module's instance; not {loss!r}"
         )
-    spec, targets = exported.spec, exported.rows.targets
-    if targets is None and loss not in ("causal_lm", "seq2seq_lm"):
+    spec, targets, outputs = exported.spec, exported.rows.targets, exported.outputs
+    if targets is None and not token_task(loss).generative:
         raise InvalidArgument("training rows need targets; pass (inputs, targets)")
     if not isinstance(loss, str):
-        _add_function(exported, loss, outputs, varying, model)
+        _add_function(exported, loss)
         return
     refuse_second_link(spec.graph, loss)
-    if loss == "cross_entropy" and outputs.ndim == 3 and list(varying) == [1]:
-        _add_function(exported, _token_cross_entropy, outputs, varying, model)
+    if loss == "cross_entropy" and outputs.ndim == 3 and list(exported.varying) == [1]:
+        _add_function(exported, _token_cross_entropy)
         return
     spec.loss.name = _NAMES[loss]
     if loss == "cross_entropy" and targets is not None:
@@ -71,12 +66,11 @@ def _readings(loss: Function, outputs: Tensor, targets: np.ndarray) -> Iterator[
         yield lambda z, y: loss(z, as_labels(z, y))
 
 
-def _add_function(
-    exported: Exported, function: Function, outputs: Tensor, varying: Sequence[int], model: Sequence[Tensor]
-) -> None:
-    spec, targets = exported.spec, exported.rows.targets
+def _add_function(exported: Exported, function: Function) -> None:
+    spec, targets, outputs = exported.spec, exported.rows.targets, exported.outputs
     assert targets is not None
-    some = targets[varied_rows(targets, outputs)]
+    varied = varied_rows(targets, outputs)
+    some = targets[varied]
     # Half precision would hide what the probes look for, but the function may hold tensors that insist on it.
     probed = outputs.detach().to(torch.promote_types(outputs.dtype, torch.float32))
     if Probe.near(probed, some)[:1].result(Applied(function, probed.dtype)) is None:
@@ -86,13 +80,13 @@ def _add_function(
     if name:
         spec.loss.name = _NAMES[name]
     else:
-        spec.loss.graph.CopyFrom(export_function(exported, function, "the loss", outputs, varying, model))
+        spec.loss.graph.CopyFrom(export_function(exported, function, "the loss", outputs))
 
     probe = Probe.near(probed, some)
     readings = [loss for loss in readings if probe[:1].result(loss) is not None] or readings
     for loss in readings:
         weights = _label_weights(loss, probed, targets)
-        if weights is not None and _is_weighted_mean(loss, probe, weights[varied_rows(targets, outputs)]):
+        if weights is not None and _is_weighted_mean(loss, probe, weights[varied]):
             _weigh_rows(exported, weights)
             if name == "cross_entropy" and outputs.ndim == 2:
                 spec.class_weights.extend(_class_weights(weights / weights.mean(), targets, outputs.shape[1]))
@@ -103,9 +97,9 @@ def _add_function(
     for loss in readings:
         if split := split_into_sums(loss, probe):
             if name:  # the name would promise a mean over rows
-                spec.loss.graph.CopyFrom(export_function(exported, loss, "the loss", probed, varying, model))
+                spec.loss.graph.CopyFrom(export_function(exported, loss, "the loss", probed))
             spec.loss.summed = not probe.agree(probe.twice().together(loss), probe.together(loss), 1e3)
-            _add_sums(exported, split, probe[:1], varying)
+            _add_sums(exported, probe[:1], *split)
             return
     raise InvalidArgument(
         "the loss of a batch is no function of sums over its rows, so rows interact, as in a contrastive or ranking "
@@ -115,7 +109,7 @@ def _add_function(
 
 
 def _built_in(exported: Exported, readings: Sequence[Function], outputs: Tensor, targets: np.ndarray) -> str | None:
-    """The built-in loss that it is. The module's last sigmoid or softmax becomes a part of the loss, if it can."""
+    """The name of the built-in loss that equals it. The module's last sigmoid or softmax becomes a part of the loss, if it can."""
 
     def name_after(step: Function) -> str | None:
         names = (equal_built_in(lambda z, y, loss=loss: loss(step(z), y), outputs, targets) for loss in readings)
@@ -129,20 +123,14 @@ def _built_in(exported: Exported, readings: Sequence[Function], outputs: Tensor,
     return name
 
 
-def _add_sums(exported: Exported, split: Split, row: Probe, varying: Sequence[int]) -> None:
-    class Value(nn.Module):
-        def forward(self, sums: Tensor) -> Tensor:
-            return split.loss(row.outputs, row.targets, sums)[1]
-
-    def terms(outputs: Tensor, targets: Tensor, sums: Tensor) -> Tensor:
-        return split.loss(outputs, targets, sums)[0]
-
+def _add_sums(exported: Exported, row: Probe, split: SplitLoss, sums: Tensor, depth: int) -> None:
+    value = Applied(lambda given: split(row.outputs, row.targets, given)[1], sums.dtype)
     exported.spec.loss.sums.CopyFrom(
         pb.Sums(
-            terms=export_function(exported, terms, "the loss's sums", row.outputs, varying, (), split.sums),
-            value=serialise(trace(Value(), [split.sums], [], "the loss"), {}, "the loss's value", exported.weights),
-            count=split.sums.shape[1],
-            depth=split.depth,
+            terms=export_function(exported, lambda *given: split(*given)[0], "the loss's sums", row.outputs, sums),
+            value=serialise(trace(value, [sums], [], "the loss"), {}, "the loss's value", exported.weights),
+            count=sums.shape[1],
+            depth=depth,
         )
     )
 
@@ -195,7 +183,7 @@ def _is_weighted_mean(loss: Function, probe: Probe, weights: np.ndarray) -> bool
 
 
 def _weigh_rows(exported: Exported, weights: np.ndarray | None) -> None:
-    """They cancel in the mean over one row, so they become row weights with mean 1."""
+    """Turns label weights into row weights with mean 1, as they cancel in the mean over one row."""
     if weights is not None:
         exported.row_weights = weights / weights.mean() * (1 if exported.row_weights is None else exported.row_weights)
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from leaveout.export.exported import Exported, input_specs, matching
-from leaveout.export.functions import Function, add_measures
+from leaveout.arguments import RegisterOptions
+from leaveout.export.exported import Exported, input_specs, matching, with_numeric_targets
+from leaveout.export.functions import add_measures
 from leaveout.export.lengths import could_be_sequence, most_positions, traced_lengths
 from leaveout.export.losses import add_loss
 from leaveout.export.one_row import OneRow, private_copy, row_of
@@ -20,6 +21,7 @@ from leaveout.export.tracing import differ, gradients, output_position, plain_to
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.wire.errors import InvalidArgument
 from leaveout.wire.rows import IDS, LABELS, MASK, Rows
+from leaveout.wire.tasks import token_task
 
 _SEARCHED_ROWS = 4096
 _TRAINED_BIASES = {"all": (".bias",), "lora_only": (".base_layer.bias",)}
@@ -50,8 +52,8 @@ def _sample(rows: Rows, dtype: torch.dtype) -> list[Tensor]:
     return [x.to(dtype) if x.is_floating_point() else x for x in chosen]
 
 
-def _agrees(graph: Callable[..., Tensor], row_model: OneRow, inputs: Sequence[Tensor]) -> str | None:
-    """Says what differs, if anything does."""
+def _difference(graph: Callable[..., Tensor], row_model: OneRow, inputs: Sequence[Tensor]) -> str | None:
+    """Names the output or gradient in which the graph differs from the module, if there is one."""
     named = {name: p for name, p in row_model.model.named_parameters() if p.requires_grad}
     found, expected = (run(*(x.clone() for x in inputs)) for run in (graph, row_model))
     if differ(found, expected):
@@ -119,26 +121,20 @@ def _padding_is_idle(
         return length < row[MASK].shape[1] and not differ(row_model(*cut), padded[:, :length] if per_token else padded)
 
 
-def export_module(
-    module: nn.Module,
-    rows: Rows,
-    weights: np.ndarray | None,
-    parameters: str | Iterable[str] | None,
-    measures: Mapping[str, Function],
-    loss: str | Function | None,
-) -> Exported:
-    if isinstance(module, torch.jit.ScriptModule):
+def export_module(model: Any, rows: Rows, weights: np.ndarray | None, options: RegisterOptions) -> Exported:
+    rows = with_numeric_targets(rows)
+    if isinstance(model, torch.jit.ScriptModule):
         raise InvalidArgument("TorchScript cannot be exported; register the module that it was made from")
-    first_names = {id(parameter): name for name, parameter in module.named_parameters()}
-    aliases = {name: first_names[id(p)] for name, p in module.named_parameters(remove_duplicate=False)}
-    scored = _scored(module, parameters, aliases)
-    two_sided = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-    if loss == "seq2seq_lm" or (loss == "causal_lm" and two_sided):
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    aliases = {name: first_names[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
+    scored = _scored(model, options.parameters, aliases)
+    task = token_task(options.loss, getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+    if task.labels_are_input:
         if rows.targets is None or not rows.by_keyword:
             raise InvalidArgument("an encoder-decoder needs rows of ({'input_ids': …}, labels)")
-        loss, rows = "seq2seq_lm", replace(rows, inputs={**rows.inputs, LABELS: rows.targets}, targets=None)
+        rows = replace(rows, inputs={**rows.inputs, LABELS: rows.targets}, targets=None)
     with plain_torch(), torch.random.fork_rng(devices=[]):
-        private = private_copy(module, scored)
+        private = private_copy(model, scored)
         named = dict(private.named_parameters())
         row_model = OneRow(private, list(rows.inputs) if rows.by_keyword else None)
         sample = _sample(rows, next(p.dtype for p in named.values() if p.is_floating_point()))
@@ -150,13 +146,13 @@ def export_module(
             named[name].data = held[name].to(widened.dtype)
         with widened:
             for row in (1, 2):
-                if what := _agrees(runner(program), row_model, row_of(sample, row)):
+                if what := _difference(runner(program), row_model, row_of(sample, row)):
                     raise InvalidArgument(
                         f"exporting the module changes {what}; a custom autograd.Function or a gradient hook is the "
                         "usual cause, so write that step with ordinary torch operators"
                     )
             lengths = _checked_lengths(program, row_model, sample, list(rows.inputs))
-            if MASK in lengths and _padding_is_idle(row_model, sample, lengths, loss == "causal_lm"):
+            if MASK in lengths and _padding_is_idle(row_model, sample, lengths, task.labels_align):
                 lengths[MASK].mask = MASK  # the inputs of one length share this message
 
         graph = serialise(program, {id(p): name for name, p in named.items()}, "constant", held)
@@ -164,10 +160,10 @@ def export_module(
         exported = Exported(spec, held, rows, weights, {a: name for a, name in aliases.items() if name in scored})
         traced_output = program.graph.output_node().args[0][output_position(program)]
         sizes = traced_output.meta["val"].shape if lengths else ()
-        varying = [
+        exported.varying = [
             axis for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
         ]
-        originals = [p for p in module.parameters() if p.requires_grad]
-        add_loss(exported, loss, outputs, varying, originals)
-        add_measures(exported, measures, outputs, varying, originals)
+        exported.outputs, exported.originals = outputs, [p for p in model.parameters() if p.requires_grad]
+        add_loss(exported, task.loss or options.loss)
+        add_measures(exported, options.measures or {})
     return exported

@@ -2,18 +2,18 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
 
-from leaveout.data import training_rows
+from leaveout.arguments import RegisterOptions, number, whole_number
 from leaveout.data.frames import check_aligned
-from leaveout.export.exported import Exported, matching
-from leaveout.transport.requests import number, whole_number
+from leaveout.export import training_rows
+from leaveout.export.exported import Exported, matching, with_numeric_targets
 from leaveout.v1 import model_service_pb2 as pb
 from leaveout.v1.data_pb2 import Examples, Tensor
 from leaveout.wire import blobs, tensors
@@ -25,12 +25,10 @@ _ROW_BLOB_BYTES = 8 * 2**20
 _WEIGHT_BLOB_BYTES = 64 * 2**20
 _CURVATURES = {"auto": pb.CURVATURE_UNSPECIFIED, "exact": pb.CURVATURE_EXACT, "ekfac": pb.CURVATURE_EKFAC}
 
-Penalty = float | Mapping[str, float] | None
-
 
 @dataclass(frozen=True)
 class Blob:
-    """Its bytes are made again when they are sent, so that few blobs are in memory at a time."""
+    """A piece of an upload. Its bytes are made again when they are sent, so that few blobs are in memory at a time."""
 
     size: int
     read: Callable[[], bytes]
@@ -69,7 +67,7 @@ class Registration:
         return digest
 
     def with_blobs(self) -> Self:
-        """Reads every weight and row once, to name the blobs."""
+        """Puts each blob's SHA-256 digest in the spec, which reads every weight and row once."""
         exported, spec = self._exported, self.spec
         spec.weights.extend(map(self.add, _weight_blobs(exported)))
         with ThreadPoolExecutor(2) as pool:  # one reads while the other hashes
@@ -90,43 +88,32 @@ def _per_row(value: Any, count: int, what: str) -> np.ndarray:
     return array
 
 
-def prepare(
-    model: Any,
-    train: Any,
-    *,
-    loss: str | Callable[..., Any] | None = None,
-    l2: Penalty = None,
-    batch_size: int | None = None,
-    weights: Any = None,
-    ids: Any = None,
-    parameters: str | Iterable[str] | None = None,
-    measures: Mapping[str, Callable[..., Any]] | None = None,
-    tokenizer: Any = None,
-    max_length: int | None = None,
-    images: Any = None,
-    classes: Iterable[Any] | None = None,
-    curvature: str = "auto",
-    damping: float | None = None,
-) -> Registration:
-    if curvature not in _CURVATURES:
-        raise InvalidArgument(f"{curvature!r} is not a curvature; use one of {listing(_CURVATURES)}")
-    if measures and not isinstance(measures, Mapping):
+def prepare(model: Any, train: Any, **named: Any) -> Registration:
+    """Reads the rows and exports the model. `named` are the fields of `RegisterOptions`."""
+    options = RegisterOptions(**named)
+    if options.curvature not in _CURVATURES:
+        raise InvalidArgument(f"{options.curvature!r} is not a curvature; use one of {listing(_CURVATURES)}")
+    if options.measures and not isinstance(options.measures, Mapping):
         raise InvalidArgument("`measures` must map names to functions")
-    is_estimator = is_instance(model, "sklearn.base", "BaseEstimator")
-    if not is_estimator and not is_instance(model, "torch.nn", "Module"):
+    if is_instance(model, "sklearn.base", "BaseEstimator"):
+        from leaveout.export.estimator import export_estimator as export
+        from leaveout.export.estimator import split_pipeline
+
+        if any(x is not None for x in (options.loss, options.l2, options.batch_size)):
+            raise InvalidArgument("an estimator supplies its own loss and l2, and takes no batch_size; leave them out")
+        if any(x is not None for x in (options.tokenizer, options.max_length, options.images, options.classes)):
+            raise InvalidArgument("tokenizer, max_length, images and classes are for torch modules; leave them out")
+        steps, model = split_pipeline(model)
+        training = training_rows.for_pipeline(steps, train) if steps else training_rows.for_estimator(model, train)
+    elif is_instance(model, "torch.nn", "Module"):
+        from leaveout.export.module import export_module as export
+
+        training = training_rows.for_module(model, train, options)
+    else:
         raise InvalidArgument(
             f"the model must be a torch module or a scikit-learn estimator, not {type(model).__name__}"
         )
-    if not is_estimator:
-        training = training_rows.for_module(model, train, loss, tokenizer, max_length, images, classes)
-    elif loss is not None or l2 is not None or batch_size is not None:
-        raise InvalidArgument("an estimator supplies its own loss and l2, and takes no batch_size; leave them out")
-    elif any(option is not None for option in (tokenizer, max_length, images, classes)):
-        raise InvalidArgument("tokenizer, max_length, images and classes are for torch modules; leave them out")
-    else:
-        steps, model = _split(model)
-        training = training_rows.for_pipeline(steps, train) if steps else training_rows.for_estimator(model, train)
-    rows = training.rows
+    rows, weights, ids, l2 = training.rows, options.weights, options.ids, options.l2
     check_aligned({**rows.labelled, "weights": weights, "ids": ids})
     if weights is not None:
         weights = _per_row(weights, len(rows), "weights")
@@ -136,58 +123,27 @@ def prepare(
     ids = rows.index if ids is None else ids
     ids = None if ids is None else _per_row(ids, len(rows), "ids")
 
-    if is_estimator:
-        from leaveout.export.estimator import export_estimator
-
-        exported = export_estimator(model, rows, weights, parameters, measures or {}, as_fitted=damping is None)
-    else:
-        from leaveout.export.module import export_module
-
-        exported = export_module(model, _with_numeric_targets(rows), weights, parameters, measures or {}, loss)
-
+    exported = export(model, rows, weights, options)
     spec = exported.spec
     spec.target_columns.extend(rows.target_columns)
-    spec.curvature = _CURVATURES[curvature]
+    spec.curvature = _CURVATURES[options.curvature]
     if training.preparation.WhichOneof("kind"):
         spec.preparation.CopyFrom(training.preparation)
     spec.class_names.extend(training.class_names)
     if training.classes is not None:
         spec.classes.CopyFrom(tensors.encode(training.classes, packed=False))
-    if batch_size is not None:
+    if (batch_size := options.batch_size) is not None:
         if whole_number(batch_size, "batch_size") < 1:
             raise InvalidArgument(f"batch_size must be 1 or more, not {batch_size}")
         spec.loss.batch_rows = min(batch_size, len(rows)) * spec.loss.summed
-    if damping is not None:
-        spec.damping = number(damping, "damping")
+    if options.damping is not None:
+        spec.damping = number(options.damping, "damping")
     if l2 is not None:
         spec.penalty.SetInParent()
         for glob, value in l2.items() if isinstance(l2, Mapping) else [("*", l2)]:
             spec.penalty.l2.update(dict.fromkeys(matching(glob, exported.aliases, "l2"), number(value, "l2")))
-    exported.rows = _with_numeric_targets(exported.rows)
+    exported.rows = with_numeric_targets(exported.rows)
     return Registration(exported, ids, training.tokenizer)
-
-
-def _split(estimator: Any) -> tuple[Any, Any]:
-    """A Pipeline's steps before its last, or None if it has none; and that last."""
-    steps = []
-    while is_instance(estimator, "sklearn.pipeline", "Pipeline"):
-        steps += [step for _, step in estimator.steps[:-1] if step not in (None, "passthrough")]
-        estimator = estimator.steps[-1][1]
-    if not steps:
-        return None, estimator
-    from sklearn.pipeline import make_pipeline
-
-    return make_pipeline(*steps), estimator
-
-
-def _with_numeric_targets(rows: Rows) -> Rows:
-    if rows.targets is None or rows.targets.dtype.kind == "f" or rows.targets.dtype == np.int64:
-        return rows
-    if rows.targets.dtype.kind == "O":
-        raise InvalidArgument(
-            f"the targets must be numbers, not {rows.targets[:1].flat[0]!r:.80}; for labels, list them as `classes`"
-        )
-    return replace(rows, targets=rows.targets[:].astype(np.int64))
 
 
 def _save(named: Mapping[str, Any]) -> bytes:

@@ -193,15 +193,8 @@ class SplitLoss(nn.Module):
         raise ValueError("the sums do not settle")
 
 
-@dataclass(frozen=True)
-class Split:
-    loss: SplitLoss
-    sums: Tensor  # over some rows
-    depth: int
-
-
-def split_into_sums(loss: Function, probe: Probe) -> Split | None:
-    """None unless the split gives the loss itself, on batches of other sizes than it was made from."""
+def split_into_sums(loss: Function, probe: Probe) -> tuple[SplitLoss, Tensor, int] | None:
+    """The split and what its `settle` gives; or None unless it equals the loss on batches of other sizes."""
     probe = probe[:_CHECKED_ROWS]
     try:
         with torch.no_grad():
@@ -214,4 +207,4 @@ def split_into_sums(loss: Function, probe: Probe) -> Split | None:
                     return None
     except Exception:  # the user's function may fail in any way on one row
         return None
-    return Split(split, sums, depth)
+    return split, sums, depth

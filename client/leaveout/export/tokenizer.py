@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from leaveout.transport.requests import whole_number
+from leaveout.arguments import whole_number
 from leaveout.v1.preparation_pb2 import SpecialTokens, TextPreparation
 from leaveout.wire.errors import InvalidArgument, first_line
 from leaveout.wire.extras import is_instance

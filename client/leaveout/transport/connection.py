@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from leaveout.display.progress import shown
 from leaveout.v1.influence_service_pb2_grpc import InfluenceServiceStub
 from leaveout.v1.model_service_pb2_grpc import ModelServiceStub
 from leaveout.wire import errors
@@ -94,6 +95,10 @@ class Attempts:
             raise errors.Cancelled("the call was cancelled")
 
 
+def _progress(reply: Any) -> Any:
+    return reply.progress if hasattr(reply, "progress") and reply.HasField("progress") else None
+
+
 class Connection:
     def __init__(
         self, address: str, token: str | None, secure: grpc.ChannelCredentials | None, retry_seconds: float
@@ -168,7 +173,7 @@ class Connection:
             raise failures[0] if failures else error from None
         return iter(replies)
 
-    def patiently(self, attempt: Callable[[], T], attempts: Attempts | None = None) -> T:
+    def retrying(self, attempt: Callable[[], T], attempts: Attempts | None = None) -> T:
         attempts = attempts or Attempts(self, None)
         while True:
             try:
@@ -177,14 +182,14 @@ class Connection:
                 attempts.pause_or_raise(error)
 
     def call(self, method: Any, request: Any) -> Any:
-        return self.patiently(lambda: self.call_once(method, request))
+        return self.retrying(lambda: self.call_once(method, request))
 
     def replies(
-        self, method: Any, request: Any, timeout: float | None = None, through: Callable[..., Iterable[Any]] = iter
+        self, method: Any, request: Any, timeout: float | None = None, progress_of: Callable[[Any], Any] = _progress
     ) -> list[Any]:
-        """A whole stream. One that breaks is started again, and only the last attempt counts."""
+        """A whole stream, with its progress shown. One that breaks is started again; only the last attempt counts."""
         attempts = Attempts(self, timeout)
-        return self.patiently(lambda: list(through(self.stream(method, request, attempts.timeout))), attempts)
+        return self.retrying(lambda: shown(self.stream(method, request, attempts.timeout), progress_of), attempts)
 
     def close(self) -> None:
         self._closed = True

@@ -1,15 +1,14 @@
 """Streams of scores: over as many requests as the queries need, and resumed where one breaks."""
 
 import itertools
-import tempfile
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from leaveout.data.spool import SpoolFile, Written
 from leaveout.display.tables import printable
 from leaveout.transport import answers
 from leaveout.transport.connection import Attempts, Connection
@@ -35,7 +34,7 @@ def by_query(replies: Iterable[pb.ScoreInfluenceResponse]) -> Iterator[Scored]:
 def resumed(
     ask: Callable[[int], Iterable[pb.ScoreInfluenceResponse]], count: int, attempts: Attempts
 ) -> Iterator[Scored]:
-    """`ask` is given how many of the `count` results have arrived whole, and asks for the others."""
+    """Yields `count` results. After a break, `ask` is given how many have arrived whole, and asks for the others."""
     done = 0
     while done < count:
         try:
@@ -53,11 +52,9 @@ class _Recorded:
     """Messages that are made once and kept in a temporary file, so that every attempt sends the same ones."""
 
     def __init__(self, source: Iterator[pb.AggregateInfluenceRequest]) -> None:
-        self._source, self._ends = source, [0]
+        self._source, self._file, self._written = source, SpoolFile(), list[Written]()
         self._failure: Exception | None = None
         self._lock = threading.Lock()  # gRPC may still be reading for an attempt that has failed
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
 
     def __iter__(self) -> Iterator[pb.AggregateInfluenceRequest]:
         numbers = itertools.count()
@@ -65,16 +62,13 @@ class _Recorded:
 
     def _message(self, number: int) -> pb.AggregateInfluenceRequest | None:
         with self._lock:
-            self._file.seek(self._ends[number])
-            if number + 1 < len(self._ends):
-                return pb.AggregateInfluenceRequest.FromString(
-                    self._file.read(self._ends[number + 1] - self._ends[number])
-                )
+            if number < len(self._written):
+                return pb.AggregateInfluenceRequest.FromString(self._file.read(self._written[number]).tobytes())
             if self._failure:  # a generator that has raised would otherwise seem to have ended
                 raise self._failure
             try:
                 if (message := next(self._source, None)) is not None:
-                    self._ends.append(self._ends[-1] + self._file.write(message.SerializeToString()))
+                    self._written.append(self._file.write(np.frombuffer(message.SerializeToString(), np.uint8)))
             except Exception as error:
                 self._failure = error
                 raise
@@ -85,7 +79,7 @@ def scored(connection: Connection, pieces: Iterator[Piece], timeout: float | Non
     attempts, stub = Attempts(connection, timeout), connection.influence
 
     def request(piece: Piece, skip: int = 0) -> pb.ScoreInfluenceRequest:
-        return pb.ScoreInfluenceRequest(queries=piece.message(skip), packed=True, **settings)
+        return pb.ScoreInfluenceRequest(queries=piece.message(skip), **settings)
 
     def results(piece: Piece) -> Iterator[Scored]:
         count = 1 if settings["aggregate"] else len(piece)
@@ -106,6 +100,28 @@ def scored(connection: Connection, pieces: Iterator[Piece], timeout: float | Non
     return resumed(together, 1, attempts)
 
 
+def score_new(
+    connection: Connection,
+    candidates: Iterator[Piece],
+    queries: Iterator[Piece],
+    timeout: float | None,
+    **settings: Any,
+) -> tuple[np.ndarray, list[str]]:
+    """The scores as [queries, candidates], from one request for each pair of pieces; and the answer's notes."""
+    attempts, asked, notes = Attempts(connection, timeout), list(queries), list[str]()
+    method, aggregate = connection.influence.ScoreNewRows, settings["aggregate"]
+
+    def block(new: Piece, piece: Piece) -> np.ndarray:
+        def ask(done: int) -> Iterator[pb.ScoreInfluenceResponse]:
+            request = pb.ScoreNewRowsRequest(queries=piece.message(done), candidates=new.message(), **settings)
+            return (reply.response for reply in connection.stream(method, request, attempts.timeout))
+
+        return as_array(resumed(ask, 1 if aggregate else len(piece), attempts), notes)
+
+    scores = np.hstack([np.vstack([block(new, piece) for piece in asked]) for new in candidates])
+    return np.average(scores, 0, list(map(len, asked)), keepdims=True) if aggregate else scores, notes
+
+
 def as_array(results: Iterable[Scored], notes: list[str]) -> np.ndarray:
     """A line for each query. Adds the answer's notes to `notes`, and warns of the reason for any NaN."""
     lines, reasons = [], dict[str, int]()
@@ -120,6 +136,6 @@ def as_array(results: Iterable[Scored], notes: list[str]) -> np.ndarray:
 
 
 def warn_of(notes: list[str]) -> None:
-    """A plain array has no room for notes."""
+    """Gives the notes as one warning, since a plain array has no room for them."""
     if notes:
         warnings.warn("\n".join(map(printable, notes)), NoteWarning, stacklevel=3)

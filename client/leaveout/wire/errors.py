@@ -1,5 +1,6 @@
 """One error class for each gRPC status code, raised alike by the client and the server."""
 
+import re
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -9,47 +10,37 @@ class Error(Exception):
 
     code: ClassVar[str] = "UNKNOWN"
 
+    def __init_subclass__(cls) -> None:
+        if Error in cls.__bases__:  # each of these is named for its status, as NotFound is for NOT_FOUND
+            cls.code = "_".join(re.findall("[A-Z][a-z]*", cls.__name__)).upper()
+
 
 class InvalidArgument(Error, ValueError):
     """The request, the model or the rows are at fault."""
-
-    code = "INVALID_ARGUMENT"
 
 
 class NotFound(Error, LookupError):
     """No such model or version."""
 
-    code = "NOT_FOUND"
-
 
 class FailedPrecondition(Error):
     """The request cannot be served in the present state, as when no version is ready."""
-
-    code = "FAILED_PRECONDITION"
 
 
 class Aborted(Error):
     """Another call got in the way. Trying again is safe."""
 
-    code = "ABORTED"
-
 
 class Unauthenticated(Error):
     """The token is missing or wrong."""
-
-    code = "UNAUTHENTICATED"
 
 
 class PermissionDenied(Error):
     """The caller may not do this."""
 
-    code = "PERMISSION_DENIED"
-
 
 class ResourceExhausted(Error):
     """Memory, disk or the queue is full."""
-
-    code = "RESOURCE_EXHAUSTED"
 
 
 class Overloaded(ResourceExhausted):
@@ -59,37 +50,25 @@ class Overloaded(ResourceExhausted):
 class DeadlineExceeded(Error):
     """The call's timeout passed."""
 
-    code = "DEADLINE_EXCEEDED"
-
 
 class Cancelled(Error):
     """The call was cancelled."""
-
-    code = "CANCELLED"
 
 
 class Unimplemented(Error):
     """The server cannot do this."""
 
-    code = "UNIMPLEMENTED"
-
 
 class Unavailable(Error):
     """The server cannot be reached."""
-
-    code = "UNAVAILABLE"
 
 
 class DataLoss(Error):
     """Stored or uploaded bytes are damaged."""
 
-    code = "DATA_LOSS"
-
 
 class Internal(Error):
     """A fault in leaveout itself."""
-
-    code = "INTERNAL"
 
 
 class NotAtOptimumWarning(UserWarning):

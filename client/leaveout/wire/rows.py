@@ -1,4 +1,4 @@
-"""Rows as users hold them, turned into named arrays."""
+"""Rows as named columns, and the conversion of one column to an array."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -63,10 +63,6 @@ def as_array(value: Any, what: str) -> np.ndarray:
     if array.dtype.kind == "c":
         raise InvalidArgument(f"{what} holds complex numbers; pass their real and imaginary parts")
     return array.astype(object if array.dtype.kind in "OU" else str).astype(object)
-
-
-def _lengths(rows: Sequence[Any]) -> list[int]:
-    return list(map(len, rows))
 
 
 def padded(rows: Sequence[Any], filler: int, width: int = 0, left: bool = False) -> np.ndarray:

@@ -11,6 +11,7 @@ from leaveout.wire.errors import InvalidArgument, first_line
 from leaveout.wire.extras import needs_extra
 from leaveout.wire.preparation.base import Place, Raw, require
 from leaveout.wire.rows import CHAT, COMPLETION, IDS, IGNORED, LABELS, MASK, TEXT, TYPES, padded
+from leaveout.wire.tasks import token_task
 
 _FIELDS = {IDS: "ids", MASK: "attention_mask", TYPES: "type_ids"}
 _WIDEST = 2**20
@@ -46,7 +47,7 @@ class TextPreparer:
         loss: str,
         widths: Mapping[str, int] | None = None,
     ) -> None:
-        self._description, self._loss, self._widths = description, loss, widths or {}
+        self._description, self._task, self._widths = description, token_task(loss), widths or {}
         self._fields = {name: _FIELDS.get(name, "ids") for name in names if name != LABELS}
         if list(self._fields.values()).count("ids") != 1:
             raise InvalidArgument(f"a model with a tokenizer can take only the inputs {', '.join(_FIELDS)}")
@@ -80,11 +81,11 @@ class TextPreparer:
         names = [CHAT] if CHAT in raw else [TEXT, COMPLETION] if COMPLETION in raw else [TEXT]
         require(raw, names)
         labels = None
-        if names != [TEXT] and self._loss == "causal_lm":
+        if names != [TEXT] and self._task.labels_align:
             parts = _strings(raw, CHAT, [2]) if CHAT in raw else np.stack([_strings(raw, x, [1]) for x in names], 1)
             encodings = self._encode(["".join(own) for own in parts], place, special_tokens=CHAT not in raw)
             labels = [_counted(encoding, own) for encoding, own in zip(encodings, parts, strict=True)]
-        elif self._loss == "seq2seq_lm":
+        elif self._task.labels_are_input:
             if names != [TEXT, COMPLETION]:
                 raise InvalidArgument("an encoder-decoder takes (prompts, completions)")
             encodings = self._encode(_strings(raw, TEXT, [1]).tolist(), place)
@@ -92,7 +93,7 @@ class TextPreparer:
         elif names == [TEXT]:
             texts = _strings(raw, TEXT, [1, 2] if raw[TEXT].shape[1:] == (2,) else [1]).tolist()
             encodings = self._encode([own if isinstance(own, str) else tuple(own) for own in texts], place)
-            if self._loss == "causal_lm" and MASK not in self._fields:  # nothing else would mark the padding
+            if self._task.labels_align and MASK not in self._fields:  # nothing else would mark the padding
                 labels = [np.array([IGNORED, *own.ids[1:]]) for own in encodings]
         else:
             raise InvalidArgument("completions and chats are for a language model, with loss='causal_lm'")
@@ -101,7 +102,7 @@ class TextPreparer:
             name: padded([getattr(own, field) for own in encodings], self.fillers[name], width, left)
             for name, field in self._fields.items()
         }
-        if labels is not None and self._loss == "seq2seq_lm":
+        if labels is not None and self._task.labels_are_input:
             return inputs, padded(labels, IGNORED, self._widths.get(LABELS, 0))
         return inputs, None if labels is None else padded(labels, IGNORED, width, left)
 
@@ -129,7 +130,7 @@ class TextPreparer:
         """The inputs for the first few tokens of a text."""
         encoding = self.tokenizer.encode(text)
         row = {name: getattr(encoding, field)[:6] for name, field in self._fields.items()}
-        return row | ({LABELS: encoding.ids[:6]} if self._loss == "seq2seq_lm" else {})
+        return row | ({LABELS: encoding.ids[:6]} if self._task.labels_are_input else {})
 
     def decode(self, inputs: Mapping[str, np.ndarray]) -> list[str]:
         ids = next(inputs[name] for name, field in self._fields.items() if field == "ids")
