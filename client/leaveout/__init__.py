@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from leaveout.aio import AsyncClient, AsyncModel
     from leaveout.client import Client
     from leaveout.in_process import local
-    from leaveout.info import Estimate, InputInfo, ModelInfo
+    from leaveout.info import Estimate, InputInfo, ModelInfo, Plan
     from leaveout.model import Model
     from leaveout.report import Report
     from leaveout.results import Flip, GroupEffect, Influence, LeaveOneOut, Records, Suspects, Validation
@@ -43,7 +43,7 @@ __all__ = [
     "Aborted", "AsyncClient", "AsyncModel", "Cancelled", "Client", "DataLoss", "DeadlineExceeded", "Error",
     "Estimate", "FailedPrecondition", "Flip", "GroupEffect", "Images", "Influence", "InputInfo", "Internal",
     "InvalidArgument", "LeaveOneOut", "Model", "ModelInfo", "NotAtOptimumWarning", "NotFound", "NoteWarning", "Output",
-    "Overloaded", "Parameter", "PermissionDenied", "Records", "Report", "ResourceExhausted", "Suspects",
+    "Overloaded", "Parameter", "PermissionDenied", "Plan", "Records", "Report", "ResourceExhausted", "Suspects",
     "Unauthenticated", "Unavailable", "UndefinedWarning", "Unimplemented", "Validation", "local",
 ]  # fmt: skip
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from leaveout.arguments import Penalty, RegisterOptions
 from leaveout.display.progress import progress_bar
 from leaveout.export.registration import Registration, prepare
-from leaveout.info import Estimate, ModelInfo, enum_name
+from leaveout.info import Estimate, ModelInfo
 from leaveout.model import Model
 from leaveout.transport.connection import Connection, credentials
 from leaveout.v1 import model_service_pb2 as pb
@@ -83,16 +83,7 @@ class Client:
 
     def _estimate(self, registration: Registration) -> Estimate:
         reply = self._connection.call(self._connection.models.EstimateModel, registration.outline())
-        return Estimate(
-            upload_bytes=registration.size,
-            device_bytes=reply.device_bytes,
-            budget_bytes=reply.budget_bytes,
-            index_bytes=reply.index_bytes,
-            build_seconds=reply.build_seconds,
-            curvature=enum_name(pb.Curvature, reply.curvature),
-            index=reply.index,
-            refusal=reply.refusal or None,
-        )
+        return Estimate.from_message(reply, registration.size)
 
     def _upload(self, name: str, registration: Registration) -> pb.ModelInfo:
         connection, blobs = self._connection, registration.blobs

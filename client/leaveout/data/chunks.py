@@ -71,7 +71,7 @@ def _as_chunk(batch: Any) -> Chunk:
 
 
 def in_chunks(data: Any, collate: Callable[[list[Any]], Any] = _collated, size: int | None = None) -> Iterator[Chunk]:
-    """Chunks of `size` rows, or else of a few MiB, in the data's own order. Rows that change when reread are refused."""
+    """Chunks of `size` rows, or else of a few MiB, in the data's order. Rows that change when reread are refused."""
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     indexed = indexed and not is_instance(data, "torch.utils.data", "IterableDataset")
     sliced = collate is _collated and (

@@ -50,7 +50,7 @@ def _stored(column: Column) -> Column:
 
 
 class Spool:
-    """One column of every chunk. With a `filler`, pieces may differ in their second axis, and are padded to the longest."""
+    """A Column made of pieces. With a `filler`, they may differ in their second axis, and are then padded."""
 
     def __init__(self, file: SpoolFile, first: Column, filler: Any, what: str) -> None:
         self._file, self._first, self._filler, self._what = file, first, filler, what

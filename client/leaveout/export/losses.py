@@ -109,7 +109,7 @@ def _add_function(exported: Exported, function: Function) -> None:
 
 
 def _built_in(exported: Exported, readings: Sequence[Function], outputs: Tensor, targets: np.ndarray) -> str | None:
-    """The name of the built-in loss that equals it. The module's last sigmoid or softmax becomes a part of the loss, if it can."""
+    """Names the equal built-in loss. The module's last sigmoid or softmax becomes a part of the loss, if it can."""
 
     def name_after(step: Function) -> str | None:
         names = (equal_built_in(lambda z, y, loss=loss: loss(step(z), y), outputs, targets) for loss in readings)
