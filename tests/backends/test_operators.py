@@ -243,8 +243,13 @@ LOSSES = {
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses(client, name):
-    loss, targets = LOSSES[name]
-    check(client, nn.Linear(4, 3), (torch.randn(4, 4), targets), loss, loss)
+    plain, targets = LOSSES[name]
+
+    def loss(outputs, targets):  # doubled, so that no built-in loss stands in for its operators
+        return 2 * plain(outputs, targets)
+
+    model, _ = check(client, nn.Linear(4, 3), (torch.randn(4, 4), targets), loss, loss)
+    assert model.info.loss == "custom"
 
 
 def test_multi_margin_loss(client):

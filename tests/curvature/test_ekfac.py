@@ -134,9 +134,10 @@ def test_default_scores_follow_the_losss_unit(client, curvature):
     assert_close(scores[1], 1e4 * scores[0], 1e-2)
 
 
-@pytest.mark.parametrize("loss", ["cross_entropy", lambda o, t: F.cross_entropy(o, t)], ids=["built in", "custom"])
+@pytest.mark.parametrize("loss", ["cross_entropy", lambda o, t: 2 * F.cross_entropy(o, t)], ids=["built in", "custom"])
 def test_sampling_many_outputs_agrees_with_the_exact_fisher(client, monkeypatch, loss):
     monkeypatch.setattr(ekfac, "WIDEST_SIDE", 100)  # or the two would differ in their bases as well
+    monkeypatch.setattr(damping, "calibrate", lambda objective, inverse, added: inverse)  # and in their corrections
     network, train = mlp(4, 6, 300), (np.random.default_rng(0).normal(size=(600, 4)), np.arange(600) % 300)
     options = {"loss": loss, "curvature": "ekfac", "damping": 1e-3}
     sampled = client.register("sampled", network, train, **options)

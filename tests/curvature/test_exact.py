@@ -116,6 +116,15 @@ def test_least_squares_with_more_columns_than_rows_equals_the_smallest_refit(cli
     assert "leave free" in new.undefined
 
 
+def test_few_rows_of_a_large_network_need_no_larger_basis_than_there_are_rows(client, monkeypatch):
+    shapes, qr = [], torch.linalg.qr
+    monkeypatch.setattr(torch.linalg, "qr", lambda x: shapes.append(x.shape) or qr(x))
+    train = regression(12)
+    model = client.register("few", mlp(4, 300, 300, 1), train, loss="mse")
+    assert "row space" in model.info.notes[0]
+    assert set(shapes) == {(12, 12)}
+
+
 def test_row_space_for_a_network(client):
     train, queries, network = classification(12, 4, 3), classification(3, 4, 3, seed=1), mlp(4, 80, 3)
     model = client.register("wide", network, train, loss="cross_entropy", damping=0.01)

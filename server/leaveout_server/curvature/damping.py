@@ -24,9 +24,10 @@ def damped_exact(
     if damping is None and not diagonal.any():
         damping = defaults.damping_without_curvature(objective, survey)
     if damping is None:
-        eigenvalues = partial(defaults.spectrum, space.multiply, diagonal)
         decompose = partial(defaults.lanczos, space.multiply)
-        damping = defaults.default_damping(objective, survey, eigenvalues, decompose, defaults.EXACT_SHARE)
+        damping = defaults.default_damping(
+            objective, survey, lambda: defaults.spectrum(space.square(), len(diagonal)), decompose, defaults.EXACT_SHARE
+        )
     if damping is None:
         damping = defaults.TRACE * float(diagonal[diagonal > 0].min())
     if (inverse := space.inverse(objective.l2 + damping)) is None:

@@ -136,12 +136,11 @@ def lanczos(multiply: Callable[[Tensor], Tensor], vector: Tensor) -> tuple[Tenso
     return values.clamp_min(0), (vectors[0] * vector.norm()).square()
 
 
-def spectrum(multiply: Callable[[Tensor], Tensor], diagonal: Tensor) -> Tensor:
-    """A matrix's leading eigenvalues, then the rest of its trace spread evenly."""
-    size = len(diagonal)
-    basis = seeded_normal(min(size, _LEADING_EIGENVALUES), size, like=diagonal)
+def spectrum(square: Tensor, size: int) -> Tensor:
+    """The `size` eigenvalues of a matrix with the same nonzero ones as `square`: the leading, then the rest evenly."""
+    basis = seeded_normal(min(len(square), _LEADING_EIGENVALUES), len(square), like=square)
     for _ in range(2):
-        basis = torch.linalg.qr(multiply(basis).mT).Q.mT
-    leading = torch.linalg.eigvalsh(multiply(basis) @ basis.mT).clamp_min(0)
-    rest = (diagonal.sum() - leading.sum()).clamp_min(0) / max(1, size - len(leading))
+        basis = torch.linalg.qr(square @ basis.mT).Q.mT
+    leading = torch.linalg.eigvalsh(basis @ square @ basis.mT).clamp_min(0)
+    rest = (square.trace() - leading.sum()).clamp_min(0) / max(1, size - len(leading))
     return torch.cat([leading, rest.expand(size - len(leading))])

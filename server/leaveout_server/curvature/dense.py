@@ -134,6 +134,9 @@ class ParameterSpace:
     def multiply(self, vectors: Tensor) -> Tensor:
         return vectors @ self._matrix
 
+    def square(self) -> Tensor:
+        return self._matrix
+
     def diagonal(self) -> Tensor:
         return self._matrix.diagonal()
 

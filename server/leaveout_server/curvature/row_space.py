@@ -106,6 +106,10 @@ class RowSpace:
     def multiply(self, vectors: Tensor) -> Tensor:
         return vectors @ self._roots.mT @ self._roots
 
+    def square(self) -> Tensor:
+        """R Rᵀ, which has the matrix's nonzero eigenvalues."""
+        return self._roots @ self._roots.mT
+
     def diagonal(self) -> Tensor:
         return torch.linalg.vector_norm(self._roots, dim=0).square()
 
