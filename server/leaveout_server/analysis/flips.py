@@ -93,9 +93,9 @@ class _Search:
         return pool[order][useful], gains[useful]
 
     def shortest_start(self, short: _Attempt, crossed: _Attempt, gains: Tensor) -> _Attempt:
-        """`short` is a start of the rows of `crossed`, and `gains` are the scores of the rows that follow it.
+        """The shortest start of the rows of `crossed` that still crosses, given a start `short` that does not.
 
-        They say where between the two the threshold lies. If they keep misleading, it bisects.
+        `gains`, the scores of the rows after `short`, say where that is. If they keep misleading, it bisects.
         """
         first, reach = len(short.rows), np.concatenate([[0], gains.double().cumsum(0).numpy()])
         for tries in itertools.count():

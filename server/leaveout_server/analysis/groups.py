@@ -38,7 +38,7 @@ class GroupEffects:
 
 
 def best_method(fit: Fit) -> Method:
-    """Away from an optimum these matched real retraining best; docs/benchmarks.md has the figures."""
+    """What "auto" means for a group. Away from an optimum, these matched real retraining best."""
     if fit.at_optimum:
         return Method.REFIT
     if fit.inverse.exact or fit.settled:

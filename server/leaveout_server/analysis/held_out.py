@@ -19,7 +19,7 @@ def is_accurate(engine: Engine) -> bool:
 
 
 def _effects(engine: Engine) -> Iterator[RowEffects]:
-    """Refits would change no row's rank by much."""
+    """Leaves out every row, without refits, which would change no row's rank by much."""
     rows = engine.fit.objective.rows
     for found in leave_one_out(engine, None, Method.NEWTON if engine.fit.inverse.exact else Method.AUTO):
         rows.scheduler.pause("leaving rows out", int(found.rows[-1]), len(rows))

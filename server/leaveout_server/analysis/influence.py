@@ -49,7 +49,7 @@ class Influences:
         return len(self.values)
 
     def part(self, start: int, stop: int) -> "Influences":
-        """Of plain results, without solves or token scores."""
+        """The results for those queries, without solves or token scores."""
         targets, rows = (None if x is None else x[start:stop] for x in (self.targets, self.rows))
         undefined = {query - start: reason for query, reason in self.undefined.items() if start <= query < stop}
         scores, rescored = self.scores[start:stop], self.rescored[start:stop]
@@ -70,6 +70,7 @@ def marked(reasons: Mapping[str, Tensor], keys: np.ndarray, *values: Tensor) -> 
 
 
 def influence(engine: Engine, question: Question, options: Options) -> Iterator[Influences]:
+    """score(F, i) = (wᵢ/n) ∇Fᵀ H⁻¹ ∇ℓᵢ, for each query's measure F and every candidate or the top ones."""
     fit, candidates = engine.fit, options.candidates
     objective = fit.objective
     count = len(objective.rows) if candidates is None else len(candidates)

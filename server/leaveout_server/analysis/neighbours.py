@@ -71,7 +71,7 @@ def _nearest(features: Tensor, voters: Tensor, places: Tensor, count: int, sched
 
 
 def _votes(nearest: Iterable[Tensor], ballots: Tensor) -> Tensor:
-    """Nearer voters count for more."""
+    """Σ ballot / (5 + rank) over each row's nearest voters, scaled to sum to 1."""
 
     def tally(some: Tensor) -> Tensor:
         weights = 1 / (5 + torch.arange(some.shape[1], device=ballots.device, dtype=ballots.dtype))

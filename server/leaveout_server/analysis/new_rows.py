@@ -22,6 +22,7 @@ _FIRST_OF_ITS_KIND = (
 
 
 def score_new(engine: Engine, question: Question, candidates: Rows) -> Iterator[Influences]:
+    """−(w/n) ∇Fᵀ H⁻¹ ∇ℓ for each query's measure F and each candidate's loss ℓ."""
     fit = engine.fit
     objective, inverse = replace(fit.objective, rows=candidates, ranks=None), fit.inverse
     network = objective.network

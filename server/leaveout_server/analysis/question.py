@@ -58,7 +58,7 @@ class Question:
         raise NotImplementedError
 
     def values_under(self, network: Network) -> Iterator[Tensor]:
-        """In batches, without the cost of their gradients."""
+        """The measure's values under other weights, in batches."""
         raise NotImplementedError
 
     def mean(self) -> "_Linearised":

@@ -38,7 +38,7 @@ class Downdate:
     """
 
     def __init__(self, fit: Fit, roots: Tensor, solved: Tensor) -> None:
-        """Both are [problems, terms, parameters]."""
+        """`roots` is R and `solved` is S, both [problems, terms, parameters]."""
         self._inverse = fit.inverse
         shares, basis = torch.linalg.eigh(roots @ solved.mT)
         self.leverage = shares.sum(1)

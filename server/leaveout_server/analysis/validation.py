@@ -27,7 +27,7 @@ _MARKS = {"good": (0.8, 2.0), "fair": (0.4, 4.0)}
 
 @dataclass(frozen=True)
 class Plan:
-    """None leaves a choice to the server."""
+    """A caller's settings for a validation. None leaves one to the server."""
 
     groups: int | None
     group_size: int | None
@@ -49,7 +49,7 @@ class Validation:
 
 
 def _question(engine: Engine, choice: MeasureChoice, queries: Rows | None) -> tuple[Question, Tensor]:
-    """And the rows that may be removed."""
+    """The question to validate, and the rows that may be removed."""
     rows = engine.fit.objective.rows
     order = rows.sample(len(rows), in_order=False)
     if queries is None and not isinstance(choice, ParameterElement):

@@ -18,7 +18,7 @@ _DEFLATED = 8
 
 
 def calibrate(objective: Objective, inverse: KroneckerInverse, added: Tensor) -> KroneckerInverse:
-    """`added` is the diagonal of penalty and damping."""
+    """Deflates the inverse, and scales it by min(1, Σ gᵀs / Σ sᵀ(G + added)s), for rows' gradients g and steps s."""
     rows, size = objective.rows, len(objective.theta)
     order, sample = rows.sample(len(rows), in_order=False), objective.plan.calibration_rows
     rows.scheduler.pause("calibrating")

@@ -14,7 +14,7 @@ from leaveout_server.curvature.survey import Survey
 from leaveout_server.passes.batches import Batch
 from leaveout_server.passes.seeded import seeded_normal
 
-# The share of the curvature's trace that the damping may hide. Kronecker factors already flatten it.
+# The share of the curvature's trace that the damping may hide. EK-FAC's spectrum is flatter, so it needs less.
 EXACT_SHARE = 0.15
 KRONECKER_SHARE = 0.05
 TRACE = 1e-9  # of damping, where none is needed
@@ -44,7 +44,7 @@ def _is_convex_fit(objective: Objective) -> bool:
 
 
 def default_temperature(objective: Objective, survey: Survey) -> float:
-    """A network that has memorised its rows has almost no gradient left on them, though they shaped it."""
+    """T = 1 + min(1, d/n)·mean(exp(−ℓ)). It restores the gradients of rows that a network has memorised."""
     if not objective.loss.has_logits or is_settled(objective, survey) or _is_convex_fit(objective):
         return 1.0
     return 1 + min(1, len(objective.theta) / len(objective.rows)) * survey.confidence

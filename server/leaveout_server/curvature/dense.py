@@ -19,7 +19,7 @@ _EPS = torch.finfo(torch.float64).eps
 
 
 class DenseInverse(Inverse):
-    """`scale` takes the matrix to a unit diagonal; `null` is an orthonormal basis of its null space there."""
+    """H⁺ as a matrix. `scale` takes H to a unit diagonal; `null` is an orthonormal basis of its null space there."""
 
     def __init__(self, matrix: Tensor, scale: Tensor, null: Tensor, precision: Tensor) -> None:
         self._state = {"matrix": matrix, "scale": scale, "null": null, "precision": precision}
@@ -59,7 +59,7 @@ def _factor(scaled: Tensor, shift: float) -> Tensor | None:
 
 
 def _lowest_eigenpairs(scaled: Tensor, factor: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-    """All that lie below `threshold` and at least one more, by inverse iteration: far cheaper than them all."""
+    """The eigenpairs below `threshold` and at least one more, by inverse iteration."""
     width = 8
     while 4 * width < len(scaled):
         basis = seeded_normal(len(scaled), width, like=scaled)
@@ -73,7 +73,7 @@ def _lowest_eigenpairs(scaled: Tensor, factor: Tensor, threshold: float) -> tupl
 
 
 def rank_threshold(size: int) -> float:
-    """With a unit diagonal, a smaller eigenvalue is rounding."""
+    """The eigenvalue of a matrix with a unit diagonal below which it counts as 0."""
     return max(1e-13, 10 * size * _EPS)
 
 
@@ -144,7 +144,7 @@ class ParameterSpace:
         return pseudo_inverse(self._matrix, added)
 
     def rough_solver(self, added: Tensor) -> Callable[[Tensor], Tensor] | None:
-        """Good enough to steer a search, at a quarter of the cost of `inverse`."""
+        """A Cholesky solve with a small shift, for steering a search. It costs a quarter of `inverse`."""
         scaled, scale, _ = _unit_diagonal(self._matrix, added)
         factor = _factor(scaled, 1e-9)
         if factor is None:

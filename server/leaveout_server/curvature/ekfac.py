@@ -25,7 +25,7 @@ def rotated_sides(layer: Layer) -> tuple[bool, bool]:
 
 
 def formed_elements(objective: Objective) -> int:
-    """Of one gradient, in the layers that are neither one outer product nor a lookup."""
+    """The elements of one gradient in the layers that are neither one outer product nor a lookup."""
     layers = zip(objective.network.layout.layers, objective.footprint.single, strict=True)
     return sum(layer.size for layer, single in layers if not (single or layer.looked_up))
 
@@ -128,7 +128,7 @@ class KroneckerInverse(Inverse):
 
     @classmethod
     def damped(cls, layout: Layout, bases: Tensors, eigenvalues: Tensor, added: Tensor) -> "KroneckerInverse":
-        """`added` is the diagonal of penalty and damping, which within a layer differs only for its bias."""
+        """1/(Λ + added) in the rotated basis. Within a layer, `added` differs only for the bias."""
         reciprocals = []
         sides = Bases.from_state(bases, layout).sides
         for values, extra, (_, basis) in zip(layout.matrices(eigenvalues), layout.matrices(added), sides, strict=True):

@@ -22,7 +22,7 @@ from leaveout_server.solvers.conjugate_gradients import Solution, conjugate_grad
 
 @dataclass(frozen=True)
 class Fit:
-    """`objective` is centred where changes are taken: at the minimum, or else at the given weights."""
+    """H⁻¹ and its settings. `objective` is where changes are taken: at the minimum, or else at the given weights."""
 
     objective: Objective
     inverse: Inverse

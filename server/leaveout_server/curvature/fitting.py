@@ -33,7 +33,7 @@ class Settings:
 
 
 def load_or_fit(objective: Objective, settings: Settings, checkpoints: Checkpoints) -> Fit:
-    """`objective` is at the given weights, without its penalty."""
+    """The cached Fit, or a new one. `objective` is at the given weights, without its penalty."""
     state = checkpointed(
         checkpoints,
         f"{'exact' if objective.exact else 'ekfac'}:curvature",

@@ -51,7 +51,7 @@ def in_row_space(roots: int, parameters: int) -> bool:
 
 
 def could_have_optimum(objective: Objective) -> bool:
-    """With more unpenalised parameters than the rows can decide, a network has a valley and no one minimum."""
+    """False for a network with more unpenalised parameters than rows × outputs, which has no isolated minimum."""
     return objective.network.is_linear or int((objective.l2 == 0).sum()) <= len(objective.rows) * objective.rank
 
 
@@ -94,7 +94,7 @@ def descend(objective: Objective, survey: Survey, space: ExactCurvature) -> tupl
 
 
 def find_optimum(objective: Objective, survey: Survey, space: ExactCurvature) -> Optimum | None:
-    """`space` is the Gauss-Newton matrix at the given weights."""
+    """The minimum near the given weights and H⁻¹ there, if there is one. `space` is their Gauss-Newton matrix."""
     assert survey.gradient is not None and survey.noise is not None
     theta, l2, loss = objective.theta, objective.l2, objective.loss
     bound = _bound(objective, survey)
@@ -141,7 +141,7 @@ def find_optimum(objective: Objective, survey: Survey, space: ExactCurvature) ->
 def _curves_down(
     objective: Objective, space: ExactCurvature, solver: Callable[[Tensor], Tensor], gradient: Tensor
 ) -> bool:
-    """Most networks show negative curvature within a few Hessian products, which spares forming the whole matrix."""
+    """Whether a few conjugate-gradient steps meet negative curvature, which spares forming the Hessian."""
     added = objective.l2 + 1e-6 * space.diagonal()
     found = conjugate_gradients(
         lambda x, _: hessian_product(objective, x) + added * x, solver, gradient, _PROBING_STEPS

@@ -38,10 +38,10 @@ def _shared(function: Pass[P], summed: bool) -> Pass[P]:
 
 
 def summed(function: Pass[P]) -> Pass[P]:
-    """For a function that returns what `Rows.sum` does."""
+    """Runs the pass on every rank, and adds up the results, which are those of `Rows.sum`."""
     return _shared(function, True)
 
 
 def joined(function: Pass[P]) -> Pass[P]:
-    """For one that returns what `Rows.collect` does. Results are joined in the order of the ranks."""
+    """Runs the pass on every rank, and joins the results, which are those of `Rows.collect`, in the ranks' order."""
     return _shared(function, False)

@@ -34,7 +34,7 @@ class Leader:
         self._heart.start()
 
     def _beat(self) -> None:
-        """A waiting collective times out, so an idle group needs these. They also show a rank that has gone."""
+        """Sends heartbeats, which keep an idle group's collectives from timing out, and show a lost rank."""
         with suppress(errors.Unavailable):
             while not self._stopping.wait(_BEAT_SECONDS):
                 released = [self.released.pop() for _ in range(len(self.released))]

@@ -36,7 +36,7 @@ def top_of(scores: Tensor, count: int, select: Select) -> Top:
 
 
 class Index:
-    """Candidates are row numbers on the host; None is all rows."""
+    """Scores training rows against queries' gradients. Candidates are row numbers on the host; None is all rows."""
 
     kind: str
     tables: Tables
@@ -59,7 +59,7 @@ class Index:
         return sum(table.nbytes for table in self.tables.held)
 
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
-        """[queries, candidates]"""
+        """The exact scores: [queries, candidates]."""
         raise NotImplementedError
 
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:

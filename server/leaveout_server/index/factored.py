@@ -91,7 +91,7 @@ class FactoredIndex(Index):
         return self.tables.scan(lambda tables: self._gradients(tables).dot(directions)[:, 0].mT, candidates, size)
 
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
-        """Replacing each layer's 1/(Λ+λ) by a low-rank matrix turns the scan into products of thin matrices."""
+        """Shortlists with a low-rank 1/(Λ+λ), which takes only products of thin matrices, and rescores exactly."""
         inverse, held = self._kronecker, self.tables.held
         pool = len(self._objective.rows) if candidates is None else len(candidates)
         alike = tuple(isinstance(term, Outer) and term.single for term in queries.terms) == self._single

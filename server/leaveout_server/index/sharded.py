@@ -32,7 +32,7 @@ def scan_part(
 
 
 class ShardedIndex(Index):
-    """`scan` runs `scan_part` on every rank."""
+    """Merges the ranks' results. `scan` runs `scan_part` on every rank."""
 
     def __init__(self, own: Index, total_bytes: int, scan: Callable[..., Sequence[list[Any]]]) -> None:
         self.runs_model, self.recall, self.tables = own.runs_model, own.recall, own.tables

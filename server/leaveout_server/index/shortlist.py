@@ -29,7 +29,9 @@ def shortlisted_top(
     select: Select,
     rule: StoppingRule,
 ) -> Top:
-    """`rough` is [queries, candidates], and its errors are taken to grow with each candidate's entry in `sizes`.
+    """The top rows, with exact scores.
+
+    `rough` is [queries, candidates], and its errors are taken to grow with each candidate's entry in `sizes`.
     `rescore` takes the positions of some queries and, for each, those of some candidates.
     """
     queries, pool = rough.shape

@@ -34,7 +34,7 @@ _RECALL_TOP = 10
 
 
 def differing_bits(queries: Tensor, table: Tensor) -> Tensor:
-    """For int64 words, [queries, rows]."""
+    """The Hamming distances between rows of int64 words: [queries, rows]."""
     if not table.is_cpu:
         return torch.stack([count_bits(table ^ query) for query in queries])
     counts = np.empty((len(queries), len(table)), np.int64)
@@ -138,7 +138,7 @@ class SketchIndex(Index):
         return shortlisted_top(rough, self._lengths[numbers.to(rough.device)], rescore, count, select, _STOPPING_RULE)
 
     def _measure_recall(self) -> dict[str, Tensor]:
-        """A few training rows ask about a sample of the others, by the shortlist and by scoring them all."""
+        """The share of the true top rows that the shortlist finds, with a few training rows as the queries."""
         objective = self._objective
         objective.rows.scheduler.pause("measuring recall")
         asking = max(1, min(8, 2**26 // len(objective.theta), objective.rows.largest_batch, len(objective.rows) // 2))

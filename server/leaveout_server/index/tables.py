@@ -48,7 +48,7 @@ class Tables:
             ready = ahead.pop(number, None)
 
             def compute() -> Tensors:
-                """A chunk may be a small part of a batch, so the next few are computed with it."""
+                """This chunk. The next few are computed with it, as it may be a small part of a batch."""
                 if ready:
                     return ready
                 ahead.clear()

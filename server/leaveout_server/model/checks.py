@@ -11,7 +11,7 @@ from leaveout_server.passes.seeded import seeded_normal
 
 
 def largest_batch(network: Network, loss: Loss, rows: Rows) -> int:
-    """1 for a graph that vmap cannot run or gets wrong, as when a size depends on the data."""
+    """The most rows to run together: 1 if the model fails or goes wrong in a batch, as when sizes depend on data."""
     loss.check(network.outputs(rows.first), rows.first)
     try:
         if _wrong_layer(network, loss, rows, [0, len(rows) - 1]) is None:

@@ -16,7 +16,7 @@ _CACHED_ELEMENTS = 2**19
 
 
 class Term:
-    """The defaults go through the whole gradient; subclasses do better where they can."""
+    """One layer's gradients. These methods form the whole gradient; subclasses avoid that where they can."""
 
     deltas: Tensor
 
@@ -33,7 +33,7 @@ class Term:
         yield slice(None), self.whole()
 
     def for_reuse(self) -> "Term":
-        """Formed once, where each use would form it again."""
+        """The same gradients, formed once if each use would form them again."""
         return self
 
     def rotated(self, output_basis: Basis, input_basis: Basis) -> "Term":
@@ -302,7 +302,7 @@ class Gradients:
 
     @property
     def counts(self) -> torch.Size:
-        """Of rows and of cotangents."""
+        """The numbers of rows and of cotangents."""
         return self.terms[0].counts
 
     def flat(self) -> Tensor:

@@ -33,7 +33,7 @@ class Layer:
 
 
 class Layout:
-    """A layer in `centres` has the bias that it would have if that vector were subtracted from its inputs."""
+    """Maps parameters to one flat vector and back. A layer in `centres` has its bias for inputs less that vector."""
 
     def __init__(
         self, layers: Sequence[Layer], shapes: Mapping[str, torch.Size], centres: Mapping[str, Tensor] | None = None

@@ -52,7 +52,7 @@ class Loss:
         raise NotImplementedError
 
     def prediction(self, outputs: Tensor) -> Tensor:
-        """In the targets' unit, where there is one target for each output."""
+        """The outputs in the targets' unit, where there is one target for each output."""
         return outputs
 
     def deviances(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ class SquaredError(_Elementwise):
         return torch.full_like(outputs, 2)
 
     def deviances(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Each column's variance is estimated from the given rows, so they should be all."""
+        """(z − y)² / 2σ², with each column's σ estimated from the given rows, which should be all."""
         squares = (outputs - targets.to(outputs).reshape(outputs.shape)).square()
         variances = squares.kthvalue(math.ceil(0.9 * len(squares)), 0).values / _UPPER_DECILE
         return (squares / (2 * torch.where(variances > 0, variances, squares.mean(0)))).nan_to_num(0)
@@ -290,7 +290,7 @@ class CausalLanguageModel(_Softmax):
 
 
 class SequenceToSequence(CausalLanguageModel):
-    """The labels are an input, from which the graph makes the decoder's own. So logits line up with them."""
+    """The summed loss of the labels, which are an input. The model shifts them, so logits line up with them."""
 
     name = "seq2seq_lm"
 

@@ -17,7 +17,7 @@ class Task:
     suspicion = "loss"  # the statistic that ranks suspects
 
     def with_predicted_targets(self, outputs: Tensor, batch: Batch) -> Batch:
-        """For queries that have none."""
+        """The batch with the predicted classes as its targets, if the task has classes."""
         return batch
 
 
@@ -54,7 +54,7 @@ class Generation(Task):
 
 
 def task_of(loss: losses.Loss, shape: torch.Size, targets: Tensor | None, padding: tuple[int, int] | None) -> Task:
-    """`shape` is that of a row's outputs, and `targets` are those of a batch of one."""
+    """The task, from the loss and the shapes. `shape` is that of a row's outputs, and `targets` are one row's."""
     if isinstance(loss, losses.CausalLanguageModel):
         return Generation()
     if isinstance(loss, losses.BinaryCrossEntropy):

@@ -23,7 +23,7 @@ class Checkpoints(Protocol):
 
 
 class Interval:
-    """Says when long work should next shelve its progress."""
+    """Says when long work should next save its progress."""
 
     def __init__(self) -> None:
         self._start = time.monotonic()
@@ -41,7 +41,7 @@ def checkpointed(checkpoints: Checkpoints, name: str, compute: Callable[[], Tens
 
 
 def digest(tensors: Tensors) -> str:
-    """Eigenvectors differ from run to run, so whatever is computed from them is checkpointed under this."""
+    """A hash of the tensors. Eigenvectors differ from run to run, so what is computed from them is saved under it."""
     hasher = xxhash.xxh3_128()
     for name in sorted(tensors):
         hasher.update(name.encode())

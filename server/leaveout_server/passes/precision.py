@@ -23,7 +23,7 @@ _owns_settings = False
 
 @functools.cache
 def has_bfloat16(device_type: str) -> bool:
-    """Whether the hardware multiplies it. Emulated, it is hundreds of times slower than float32."""
+    """Whether the hardware multiplies bf16. Emulated, it is hundreds of times slower than float32."""
     if device_type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device_type == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -71,7 +71,7 @@ def _stop_rounding() -> Callable[[], None]:
 
 
 def use_float32() -> None:
-    """For good, in a process that is the server's own. By default cuDNN rounds float32 to TF32."""
+    """Turns TF32 off for good, in a process that is the server's own. By default cuDNN rounds float32 to TF32."""
     global _owns_settings
     _stop_rounding()
     _owns_settings = True
@@ -79,7 +79,7 @@ def use_float32() -> None:
 
 @contextmanager
 def float32_products() -> Iterator[None]:
-    """For one step of work in a user's process. torch has no such setting for one thread."""
+    """Turns TF32 off for one step of work in a user's process. torch has no such setting for one thread."""
     switches = [] if _owns_settings else _CPU + _CUDA * torch.cuda.is_initialized()
     if all(_C._get_fp32_precision_getter(*switch) in _EXACT for switch in switches):
         yield

@@ -70,7 +70,7 @@ class Rows:
 
     @property
     def uniform(self) -> bool:
-        """Whether every row takes the same shapes through the graph."""
+        """Whether every row takes the same shapes through the model."""
         return self.largest_batch > 1
 
     def numbers(self) -> Tensor:
@@ -162,7 +162,7 @@ class Rows:
         stage: str = "",
         saved_as: str = "",
     ) -> list[Tensor]:
-        """Adds results up. With `saved_as`, a long pass shelves its totals so that it can be resumed."""
+        """Adds results up. With `saved_as`, a long pass saves its totals so that it can be resumed."""
         numbers, checkpoints = self.owned(numbers), self.checkpoints if saved_as else None
         saved_as += f":{self.share.start}-{self.share.stop}" if self.share is not None else ""
         totals: list[Tensor] = []

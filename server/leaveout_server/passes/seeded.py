@@ -12,7 +12,7 @@ from leaveout_server.passes.batches import Batch
 
 
 def row_hashes(batch: Batch, lengths: Tensor | None) -> np.ndarray:
-    """Of each row's inputs and targets, without the padding beyond its entry in `lengths`."""
+    """A hash of each row's inputs and targets, without the padding beyond its entry in `lengths`."""
     columns = [column.cpu().contiguous().numpy() for column in batch.columns()]
     rows: Iterable[Any] = np.concatenate([x.reshape(len(batch), -1).view(np.uint8) for x in columns], 1)
     if lengths is not None:
@@ -25,7 +25,7 @@ def row_hashes(batch: Batch, lengths: Tensor | None) -> np.ndarray:
 
 
 def row_keys(hashes: Iterable[np.ndarray]) -> Tensor:
-    """Copies of a row are numbered, so that they are drawn independently."""
+    """A seed for each row from its hash. Copies of a row are numbered, so that they are drawn independently."""
     keys = np.concatenate(list(hashes))
     order = keys.argsort(kind="stable")
     keys[order] += np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])

@@ -39,7 +39,7 @@ def assemble(
     budget: int,
     mean_weight: float = 1.0,
 ) -> tuple[Model, Objective]:
-    """The objective lacks its penalty and its plan."""
+    """The model on the device, and its objective without a penalty or a plan."""
     model = backend_for(spec).load(spec, stored, dtype, device, budget, batch_rows(spec, len(rows)))
     if not model.network.used:
         raise InvalidArgument("the model's output depends on none of the scored parameters; choose others")
@@ -78,7 +78,7 @@ def in_precision(
 
 
 def planned(spec: pb.ModelSpec, objective: Objective, device: Device, earlier: pb.ModelInfo | None) -> Objective:
-    """A version keeps what an `earlier` build chose, whatever this server's budget."""
+    """The objective with its plan. A version keeps what an `earlier` build chose, whatever this server's budget."""
     if earlier and earlier.HasField("plan"):
         plan = copy.copy(earlier.plan)
     else:

@@ -28,7 +28,7 @@ class _Waiting:
 
 
 class Batcher:
-    """Nothing waits in order to be batched: a batch is whatever arrived while the device was busy."""
+    """Joins the calls that arrived while the device was busy. None waits in order to be batched."""
 
     def __init__(self, metrics: Metrics) -> None:
         self._sizes, self._lock = metrics.batch_calls, threading.Lock()
@@ -36,7 +36,7 @@ class Batcher:
 
     @staticmethod
     def suits(served: Served, block: Block, options: Options) -> bool:
-        """An index that runs the model does so for each query on its own, so there batching only adds waiting."""
+        """Whether a call gains from batching. An index that runs the model does so for each query on its own."""
         plain = options.candidates is None and not (options.refine or options.tokens)
         small = len(block) <= _MOST_OWN_QUERIES and (options.top_k or served.contents.count) <= _MOST_TOP_K
         return plain and small and not served.engine.index.runs_model

@@ -1,4 +1,4 @@
-"""Takes a stored version to an Engine, computing only what the checkpoints does not hold."""
+"""Takes a stored version to an Engine, computing only what is not cached."""
 
 import copy
 import functools
@@ -91,7 +91,7 @@ class Builder:
         return model, planned(contents.spec, objective, self.device, earlier)
 
     def with_plan(self, contents: Contents, info: pb.ModelInfo) -> pb.ModelInfo:
-        """For a version that was stored without one. It keeps its curvature and index, and is not built."""
+        """`info` with a plan, for a version that was stored without one. It keeps its curvature and index."""
         info = copy.copy(info)
         info.plan.CopyFrom(self._loaded(contents, None, info)[1].plan)
         return info
@@ -164,7 +164,7 @@ def _settings(spec: pb.ModelSpec, count: int) -> Settings:
 
 
 def _caveats(spec: pb.ModelSpec, fit: Fit) -> list[str]:
-    """For an estimator whose answers are not simply those of fitting it again."""
+    """Why an estimator's answers are not simply those of fitting it again, if they are not."""
     if fit.stopped_early:
         return [
             f"the solver stopped short of its minimum, where a training output differs by up to {fit.distance:.2g}; "

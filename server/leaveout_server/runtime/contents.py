@@ -65,7 +65,7 @@ def check_settings(spec: pb.ModelSpec, shapes: Mapping[str, Sequence[int]]) -> N
 
 
 class Contents:
-    """Opening it verifies every blob. Rows and weights stay in the store, and are read when they are needed."""
+    """A version's spec and verified blobs. Rows and weights stay in the store, and are read when they are needed."""
 
     def __init__(self, spec: pb.ModelSpec, blob: Callable[[str], Blob]) -> None:
         self.spec, self._blob = spec, blob

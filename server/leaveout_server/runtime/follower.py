@@ -53,7 +53,7 @@ class Follower:
         self._tasks: dict[str, Any] = {"open": self._open, "pass": self._pass, "index": self._index, "scan": self._scan}
 
     def follow(self) -> None:
-        """Until rank 0 says to stop. Tasks run on the compute thread, so this one always answers."""
+        """Serves rank 0 until it says to stop. Tasks run on the compute thread, so that this one always answers."""
         world = self._world
         try:
             while True:

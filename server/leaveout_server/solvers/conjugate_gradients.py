@@ -21,7 +21,7 @@ def conjugate_gradients(
     targets: Tensor,
     most_steps: int,
 ) -> Solution:
-    """Starting from 0, each step lowers the error in the matrix's own norm, so stopping early is safe.
+    """Solves A x = b for each target b, from 0. Each step lowers the error in A's norm, so stopping early is safe.
 
     `multiply` also takes the positions of its vectors among the targets.
     """
