@@ -1,7 +1,7 @@
 """Operators that the server writes out itself.
 
 PyTorch's fused kernels for them cannot be vectorised over rows or differentiated twice, or they hide
-a weight from the fast gradient route. Each takes the run, then the ATen operator's own arguments.
+a weight from the fast gradient route. Each takes the ATen operator's own arguments, after the run if it needs that.
 """
 
 import math
@@ -14,7 +14,8 @@ from torch import Tensor
 
 from leaveout.wire.errors import InvalidArgument
 from leaveout_server.backends.graph.execution import Execution, Window
-from leaveout_server.backends.graph.vectorised import VECTORISED, reduce
+from leaveout_server.backends.graph.sizes import per_axis
+from leaveout_server.backends.graph.vectorised import reduce
 
 Sizes = Sequence[int]
 
@@ -43,25 +44,18 @@ def _convolution(
     dilation: Sizes = (1,),
     groups: int = 1,
 ) -> Tensor:
-    def each_axis(sizes: Sizes) -> tuple[int, ...]:
-        return tuple(sizes) * (weight.ndim - 2) if len(sizes) == 1 else tuple(sizes)
-
+    axes = weight.ndim - 2
     if padding == "same":
-        spans = [gap * (size - 1) for gap, size in zip(each_axis(dilation), weight.shape[2:], strict=True)]
+        spans = [gap * (size - 1) for gap, size in zip(per_axis(dilation, axes), weight.shape[2:], strict=True)]
         x = F.pad(x, [side for span in reversed(spans) for side in (span // 2, span - span // 2)])
-    window = Window(
-        each_axis(stride),
-        each_axis((0,) if isinstance(padding, str) else padding),
-        each_axis(dilation),
-        groups,
-    )
+    sides = (0,) if isinstance(padding, str) else padding
+    window = Window(per_axis(stride, axes), per_axis(sides, axes), per_axis(dilation, axes), groups)
     if x.ndim < weight.ndim:
         return run.convolution(x[None], weight, bias, window)[0]
     return run.convolution(x, weight, bias, window)
 
 
 def _attention(
-    run: Execution,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -92,18 +86,18 @@ def _refuse_randomness(active: bool, what: str) -> None:
         raise InvalidArgument(f"{what} is active in evaluation mode; make it follow `self.training`")
 
 
-def _dropout(run: Execution, x: Tensor, p: float, train: bool) -> Tensor:
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     _refuse_randomness(train and p > 0, "dropout")
     return x
 
 
-def _rrelu(run: Execution, x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Tensor:
+def _rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Tensor:
     _refuse_randomness(training, "RReLU")
     return F.leaky_relu(x, (lower + upper) / 2)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
-    """A norm's scale and shift. Apart from the statistics, each row's gradient is one product."""
+    """A norm's scale and shift. Written apart from the statistics, so that each row's gradient is one product."""
     spread = (..., *[None] * trailing)
     if weight is None:
         return x if bias is None else x + bias[spread]
@@ -111,7 +105,6 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 
 
 def _layer_norm(
-    run: Execution,
     x: Tensor,
     shape: Sizes,
     weight: Tensor | None = None,
@@ -122,15 +115,12 @@ def _layer_norm(
     return _affine(F.layer_norm(x, shape, eps=eps), weight, bias)
 
 
-def _rms_norm(
-    run: Execution, x: Tensor, shape: Sizes, weight: Tensor | None = None, eps: float | None = None
-) -> Tensor:
+def _rms_norm(x: Tensor, shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     mean_square = x.square().mean(list(range(-len(shape), 0)), keepdim=True)
     return _affine(x * (mean_square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt(), weight, None)
 
 
 def _group_norm(
-    run: Execution,
     x: Tensor,
     groups: int,
     weight: Tensor | None = None,
@@ -144,7 +134,6 @@ def _group_norm(
 
 
 def _batch_norm(
-    run: Execution,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -161,28 +150,28 @@ def _batch_norm(
     return _affine(x, scale, (0 if bias is None else bias) - mean * scale, x.ndim - 2)
 
 
-def _instance_norm(run: Execution, x: Tensor, *arguments: Any) -> Tensor:
+def _instance_norm(x: Tensor, *arguments: Any) -> Tensor:
     weight, bias, _, _, own_statistics, _, eps = arguments[:7]
     if own_statistics:
-        return _group_norm(run, x, x.shape[1], weight, bias, eps)
-    return _batch_norm(run, x, *arguments)
+        return _group_norm(x, x.shape[1], weight, bias, eps)
+    return _batch_norm(x, *arguments)
 
 
-def _weight_norm(run: Execution, direction: Tensor, size: Tensor, dim: int = 0) -> Tensor:
+def _weight_norm(direction: Tensor, size: Tensor, dim: int = 0) -> Tensor:
     others = [axis for axis in range(direction.ndim) if axis != dim]
     return direction * (size / torch.linalg.vector_norm(direction, dim=others, keepdim=dim != -1))
 
 
-def _distances(run: Execution, x: Tensor, other: Tensor, p: float = 2, mode: int | None = None) -> Tensor:
+def _distances(x: Tensor, other: Tensor, p: float = 2, mode: int | None = None) -> Tensor:
     return torch.linalg.vector_norm(x[..., :, None, :] - other[..., None, :, :], p, dim=-1)
 
 
-def _bilinear(run: Execution, left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """PyTorch's own loops over the outputs, even to find their size."""
     return _affine((torch.einsum("...i,oij->...oj", left, weight) * right[..., None, :]).sum(-1), None, bias)
 
 
-def _divide(run: Execution, x: Tensor, other: Tensor | float, rounding_mode: str | None) -> Tensor:
+def _divide(x: Tensor, other: Tensor | float, rounding_mode: str | None) -> Tensor:
     """PyTorch's own ends the process when it truncates the least integer over -1."""
     if rounding_mode == "trunc" and not torch.result_type(x, other).is_floating_point:
         x, rounding_mode = x - torch.fmod(x, other), "floor"
@@ -190,19 +179,13 @@ def _divide(run: Execution, x: Tensor, other: Tensor | float, rounding_mode: str
 
 
 def _slice_scatter(
-    run: Execution,
-    x: Tensor,
-    source: Tensor,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
+    x: Tensor, source: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
     """Under vmap, PyTorch's own takes neither open nor negative ends."""
     return x.slice_scatter(source, dim, *slice(start, end, step).indices(x.shape[dim]))
 
 
-def _select_scatter(run: Execution, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     """Under vmap, PyTorch's own counts the source's gradient several times."""
     index %= x.shape[dim]
     return x.slice_scatter(source.unsqueeze(dim), dim, index, index + 1)
@@ -226,27 +209,27 @@ def _binary_cross_entropy(
     return reduce(losses if weight is None else losses * weight, reduction)
 
 
-def _without_run(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda run, *arguments, **keywords: function(*arguments, **keywords)
-
-
-COMPOSITES: dict[str, Callable[..., Any]] = {
+COMPOSITES_WITH_RUN: dict[str, Callable[..., Any]] = {
     "aten.linear.default": _linear,
     "aten.matmul.default": _matmul,
     "aten.mm.default": _matmul,
     "aten.addmm.default": _addmm,
     **{f"aten.conv{axes}d.{form}": _convolution for axes in (1, 2, 3) for form in ("default", "padding")},
+    "python.scan": _scan,
+    "aten.binary_cross_entropy.default": _binary_cross_entropy,
+}
+COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten.scaled_dot_product_attention.default": _attention,
     **{f"aten.{kind}dropout.default": _dropout for kind in ("", "feature_", "alpha_", "feature_alpha_")},
     "aten.rrelu.default": _rrelu,
-    "aten.rrelu_with_noise_functional.default": lambda run, x, noise, *rest: (_rrelu(run, x, *rest),),
-    "aten.hardsigmoid.default": lambda run, x: F.relu6(x + 3) / 6,
+    "aten.rrelu_with_noise_functional.default": lambda x, noise, *rest: (_rrelu(x, *rest),),
+    "aten.hardsigmoid.default": lambda x: F.relu6(x + 3) / 6,
     "aten.layer_norm.default": _layer_norm,
     "aten.rms_norm.default": _rms_norm,
     "aten.group_norm.default": _group_norm,
     "aten.batch_norm.default": _batch_norm,
-    "aten._native_batch_norm_legit_no_training.default": lambda run, *given: (
-        _batch_norm(run, *given[:5], False, *given[5:]),  # type: ignore[call-arg]
+    "aten._native_batch_norm_legit_no_training.default": lambda *given: (
+        _batch_norm(*given[:5], False, *given[5:]),  # type: ignore[call-arg]
     ),
     "aten.instance_norm.default": _instance_norm,
     "aten._weight_norm.default": _weight_norm,
@@ -254,16 +237,13 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten.slice_scatter.default": _slice_scatter,
     "aten.bilinear.default": _bilinear,
     **{f"aten.{name}.{other}_mode": _divide for name in ("div", "divide") for other in ("Tensor", "Scalar")},
-    "python.scan": _scan,
     "aten.cdist.default": _distances,
-    "aten.binary_cross_entropy.default": _binary_cross_entropy,
-    **{name: _without_run(function) for name, function in VECTORISED.items()},
     # Strides under vmap are not those that the graph was traced with.
-    "aten.view.default": _without_run(torch.reshape),
-    "aten._unsafe_view.default": _without_run(torch.reshape),
-    "aten.view_as.default": _without_run(torch.Tensor.reshape_as),
+    "aten.view.default": torch.reshape,
+    "aten._unsafe_view.default": torch.reshape,
+    "aten.view_as.default": torch.Tensor.reshape_as,
     # Uninitialised memory could hold another model's rows.
-    "aten.empty.memory_format": _without_run(lambda size, memory_format=None, **kw: torch.zeros(size, **kw)),
-    "aten.empty_like.default": _without_run(torch.zeros_like),
-    "aten.new_empty.default": _without_run(torch.Tensor.new_zeros),
+    "aten.empty.memory_format": lambda size, memory_format=None, **kw: torch.zeros(size, **kw),
+    "aten.empty_like.default": torch.zeros_like,
+    "aten.new_empty.default": torch.Tensor.new_zeros,
 }

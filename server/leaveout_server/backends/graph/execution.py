@@ -53,7 +53,7 @@ class Execution:
         self.fault_reasons.append(reason)
 
     def within(self, positions: Tensor, size: int, what: str, wraps: bool = False) -> Tensor:
-        """Positions that are safe to use: one bad index on a GPU would end every model's context."""
+        """Clamps the positions, and refuses a row with one outside. On a GPU that would end every model's context."""
         if size < 1 and positions.numel():
             raise InvalidArgument(f"{what} points into an empty axis")
         safe = positions.clamp(-size if wraps else 0, size - 1)
@@ -64,12 +64,12 @@ class Execution:
         """Called with each node's result."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
-        if weight.dtype != x.dtype and weight.ndim == 2 and weight.is_floating_point():
+        if weight.ndim != 2:
+            product = x @ weight
+        elif weight.dtype != x.dtype and weight.is_floating_point():
             product = _HalfWeights.apply(x, weight if transposed else weight.mT)
-            return product if bias is None else product + bias
-        if weight.ndim == 2:
+        else:
             return F.linear(x, weight.mT if transposed else weight, bias)
-        product = x @ weight
         return product if bias is None else product + bias
 
     def convolution(self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:

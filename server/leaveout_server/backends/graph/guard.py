@@ -64,7 +64,7 @@ class _Meter(TorchDispatchMode):
         _pop_mode()
 
     def times_that_fit(self) -> int:
-        """Counts all tensors as kept, as they may be for a backward pass."""
+        """How many such runs fit in the budget. All tensors count as kept, as they may be for a backward pass."""
         return int(self._budget // max(1, self._all_bytes, limits.TENSORS_IN_BUDGET * self._largest_bytes))
 
     def __torch_dispatch__(self, kernel: OpOverload, types: Any, arguments: Any = (), keywords: Any = None) -> Any:

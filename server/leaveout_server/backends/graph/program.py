@@ -14,15 +14,17 @@ from leaveout.wire.errors import Error, InvalidArgument, first_line
 from leaveout.wire.tensors import dtype_name
 from leaveout_server.backends.graph import limits
 from leaveout_server.backends.graph.arguments import TENSOR, Slot, bind, check_range, declaration, range_of, slots_in
-from leaveout_server.backends.graph.composites import COMPOSITES
+from leaveout_server.backends.graph.composites import COMPOSITES, COMPOSITES_WITH_RUN
 from leaveout_server.backends.graph.execution import Execution
 from leaveout_server.backends.graph.guard import Guard
 from leaveout_server.backends.graph.indexing import INDEXING
 from leaveout_server.backends.graph.operators import library_operator
 from leaveout_server.backends.graph.recurrent import CELLS, SEQUENCES, check_sequence
+from leaveout_server.backends.graph.vectorised import VECTORISED
 from leaveout_server.passes.memory import is_out_of_memory
 
-_OWN_OPERATORS: dict[str, Callable[..., Any]] = {**COMPOSITES, **INDEXING, **SEQUENCES, **CELLS}
+_TAKE_RUN: dict[str, Callable[..., Any]] = {**COMPOSITES_WITH_RUN, **INDEXING, **SEQUENCES, **CELLS}
+_OWN_OPERATORS = COMPOSITES | VECTORISED | _TAKE_RUN
 _SERVER_ERRORS = (torch.AcceleratorError, OSError, SystemError, ImportError, NameError)
 # PyTorch raises RuntimeError both for bad arguments and for a failure of the libraries under it.
 _MACHINE_FAULT = re.compile(
@@ -76,8 +78,8 @@ class Program:
                 step.last_uses.append(key)
 
     def _step(self, node: graph_pb2.Node) -> Step:
-        operator, own = node.operator, _OWN_OPERATORS.get(node.operator)
-        function = own or library_operator(operator)
+        operator = node.operator
+        function = _OWN_OPERATORS.get(operator) or library_operator(operator)
         arguments = [self._parse(argument) for argument in node.arguments]
         keywords = {name: self._parse(argument) for name, argument in node.keywords.items()}
         named = bind(operator, arguments, keywords)
@@ -90,7 +92,7 @@ class Program:
         if named.get("device") is None and declaration(operator).is_factory:
             keywords["device"] = self.device
         late = [(name, argument) for name, argument in ranged if any(slots_in(argument))]
-        return Step(operator, function, own is not None, arguments, keywords, late)
+        return Step(operator, function, operator in _TAKE_RUN, arguments, keywords, late)
 
     def _parse(self, argument: graph_pb2.Argument) -> Any:
         match argument.WhichOneof("kind"):
@@ -149,7 +151,7 @@ class Program:
 
 
 def _is_the_graphs_fault(error: Exception, call: Callable[[], Any]) -> bool:
-    """It is if nothing points at the machine, and the same call fails in the same way again."""
+    """True if nothing in the error points at the machine, and the same call fails in the same way again."""
     if isinstance(error, (Error, *_SERVER_ERRORS)) or is_out_of_memory(error):
         return False
     if _MACHINE_FAULT.search(first_line(error)):

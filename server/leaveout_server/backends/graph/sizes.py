@@ -22,7 +22,7 @@ Formula = Callable[..., float]
 
 
 def extent(shape: Iterable[int]) -> int:
-    """The elements of a shape, but for its empty axes: kernels loop over the others all the same."""
+    """The product of a shape's non-zero lengths. Kernels loop over those even in an empty tensor."""
     return abs(math.prod(filter(None, shape)))
 
 
@@ -50,14 +50,14 @@ def _product(*arguments: Any, **_: Any) -> int:
     return extent((*left.shape[:-1], *right.shape[-1:]))
 
 
-def _per_axis(sizes: Sequence[int], axes: int) -> Sequence[int]:
-    return list(sizes) * axes if len(sizes) == 1 else sizes
+def per_axis(sizes: Sequence[int], axes: int) -> tuple[int, ...]:
+    return tuple(sizes) * (axes if len(sizes) == 1 else 1)
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Any, *window: Any) -> int:
     """The result or the unfolded patches, which some kernels and the fast gradient route form."""
     *sliding, transposed, extra, groups = window
-    settings = (_per_axis(sizes, weight.ndim - 2) for sizes in (*sliding, extra))
+    settings = (per_axis(sizes, weight.ndim - 2) for sizes in (*sliding, extra))
     axes = list(zip(x.shape[2:], weight.shape[2:], *settings, strict=True))
     if transposed:
         places = extent((n - 1) * step + gap * (k - 1) + more + 1 for n, k, step, _, gap, more in axes)
@@ -74,7 +74,7 @@ def _pool(x: Tensor, *_: Any) -> int:
 
 def _max_pool(axes: int, x: Tensor, kernel: Any, stride: Any = (), pad: Any = (0,), gap: Any = (1,), *_: Any) -> int:
     # The backward kernel writes outside its tensor for a window that holds only padding.
-    if any(p and d > n for n, p, d in zip(x.shape[-axes:], _per_axis(pad, axes), _per_axis(gap, axes), strict=True)):
+    if any(p and d > n for n, p, d in zip(x.shape[-axes:], per_axis(pad, axes), per_axis(gap, axes), strict=True)):
         raise InvalidArgument("a padded max pool's dilation must not exceed the size of its input")
     return _pool(x)
 
@@ -152,10 +152,10 @@ _FORMULAS: dict[str, Formula] = {
 
 
 def _on_meta(kernel: OpOverload, *arguments: Any, **keywords: Any) -> int:
-    def hollow(x: Tensor) -> Tensor:
+    def to_meta(x: Tensor) -> Tensor:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
-    arguments, keywords = tree_map_only(Tensor, hollow, (arguments, keywords))
+    arguments, keywords = tree_map_only(Tensor, to_meta, (arguments, keywords))
     if any(parameter.name == "device" for parameter in kernel._schema.arguments):
         keywords["device"] = torch.device("meta")
     return max((extent(x.shape) for x in tensors_in([kernel(*arguments, **keywords)])), default=0)
