@@ -50,7 +50,7 @@ def redis(tmp_path):
 @pytest.fixture
 def opened(tmp_path, monkeypatch):
     monkeypatch.setattr(caching, "_UPKEEP_SECONDS", 0.05)
-    monkeypatch.setattr(redis_cache, "_REST_SECONDS", 0.05)
+    monkeypatch.setattr(redis_cache, "_BACKOFF_SECONDS", 0.05)
     with ExitStack() as stack:
 
         def opened(url, most_bytes=None, on_fault=lambda kind: None, **options):

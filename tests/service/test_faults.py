@@ -139,8 +139,8 @@ STORE, CACHE = "leaveout_server.storage.store", "leaveout_server.storage.cache"
 @pytest.mark.parametrize(
     ("point", "stored"),
     [
-        (f"{STORE}:Upload write 2", False),
-        (f"{STORE} _replace 2", False),  # its blobs are in place, and its folder is not
+        ("leaveout_server.storage.upload:Upload write 2", False),
+        (f"{STORE} write_atomically 2", False),  # its blobs are in place, and its folder is not
         (f"{CACHE}:Cache put 4", True),  # part of the index is cached
         (f"{STORE}:Store mark_ready 1", True),
     ],

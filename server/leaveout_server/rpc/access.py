@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import grpc
 
@@ -49,37 +50,35 @@ def _among(offered: str, credentials: Sequence[bytes]) -> bool:
     return sum(hmac.compare_digest(offered.encode(), known) for known in credentials) > 0
 
 
-class Seat:
-    """One admitted call. `waiting_since` is set while it waits for its caller to read or to send."""
-
-    def __init__(self, context: grpc.ServicerContext) -> None:
-        self.context = context
-        self.waiting_since: float | None = None
+@dataclass(eq=False)
+class AdmittedCall:
+    context: grpc.ServicerContext
+    waiting_since: float | None = None  # set while it waits for its caller to read or to send
 
 
 class Admissions:
     def __init__(self, most: int) -> None:
         self._most, self._lock = most, threading.Lock()
-        self._seats: set[Seat] = set()
+        self._calls: set[AdmittedCall] = set()
 
     def __len__(self) -> int:
-        return len(self._seats)
+        return len(self._calls)
 
     @contextmanager
-    def seat(self, context: grpc.ServicerContext) -> Iterator[Seat]:
-        """When all are taken, a call whose caller has stalled gives way; its client can resume it."""
-        own = Seat(context)
+    def admit(self, context: grpc.ServicerContext) -> Iterator[AdmittedCall]:
+        """At the limit, cancels a call whose caller has stalled, which its client can resume; or else refuses."""
+        own = AdmittedCall(context)
         with self._lock:
-            if len(self._seats) >= self._most:
+            if len(self._calls) >= self._most:
                 now = time.monotonic()
-                stalest = min(self._seats, key=lambda seat: seat.waiting_since or now)
+                stalest = min(self._calls, key=lambda call: call.waiting_since or now)
                 if now - (stalest.waiting_since or now) < STALLED_SECONDS:
                     raise errors.Overloaded(f"the server has {self._most} calls in progress; try again shortly")
-                self._seats.remove(stalest)
+                self._calls.remove(stalest)
                 stalest.context.cancel()
-            self._seats.add(own)
+            self._calls.add(own)
         try:
             yield own
         finally:
             with self._lock:
-                self._seats.discard(own)
+                self._calls.discard(own)

@@ -1,7 +1,6 @@
-"""How a handler gets work done on the compute thread."""
+"""Runs a handler's work on the compute thread, and times it."""
 
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import wait
 from typing import TypeVar
 
 from grpc import ServicerContext
@@ -39,7 +38,6 @@ class Calls:
         """Gives way to queries as a build does, and yields its progress meanwhile."""
         with self.stages[stage].time():
             job = self._compute.submit(work, context.is_active, BUILD_PATIENCE_SECONDS)
-            while not wait([job.future], _PROGRESS_SECONDS).done:
-                name, done, total = job.progress
+            for name, done, total in job.watch(_PROGRESS_SECONDS):
                 yield reply(progress=Progress(stage=name, done=done, total=total))
             return job.future.result()

@@ -1,9 +1,10 @@
-"""InfluenceService."""
+"""The handlers of InfluenceService: each checks a request, runs an analysis and streams its result."""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 from grpc import ServicerContext
@@ -13,30 +14,35 @@ from leaveout.v1.data_pb2 import RowSet
 from leaveout.v1.influence_service_pb2_grpc import InfluenceServiceServicer
 from leaveout.wire.errors import InvalidArgument
 from leaveout.wire.notes import RowNote
+from leaveout_server.analysis.flips import smallest_flip
 from leaveout_server.analysis.groups import Group
 from leaveout_server.analysis.influence import Influences, Options, influence
 from leaveout_server.analysis.leave_one_out import as_model_outputs, leave_one_out
-from leaveout_server.analysis.question import Question, RunningMean, ask
+from leaveout_server.analysis.new_rows import score_new
+from leaveout_server.analysis.question import Question, RunningMean
+from leaveout_server.analysis.suspects import find_suspects
+from leaveout_server.analysis.validation import Plan, Validation, validate
 from leaveout_server.rpc import requests
 from leaveout_server.rpc.calls import Calls
-from leaveout_server.rpc.debugging import DebuggingCalls
 from leaveout_server.rpc.responses import Responses, pieces
 from leaveout_server.runtime.batching import Batcher
 from leaveout_server.runtime.build import Served
-from leaveout_server.runtime.catalog import Catalog
+from leaveout_server.runtime.loader import Loader
 from leaveout_server.runtime.metrics import Metrics
 
+_DEFAULT_SUSPECTS = 100
+Request = pb.ApproxLeaveOneOutRequest
 Reply = pb.ApproxLeaveOneOutResponse
 
 
-class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
-    def __init__(self, catalog: Catalog, metrics: Metrics) -> None:
-        self._catalog, self._calls, self._batcher = catalog, Calls(metrics), Batcher(metrics)
+class InfluenceService(InfluenceServiceServicer):
+    def __init__(self, loader: Loader, metrics: Metrics) -> None:
+        self._loader, self._calls, self._batcher = loader, Calls(metrics), Batcher(metrics)
 
     def ScoreInfluence(
         self, request: pb.ScoreInfluenceRequest, context: ServicerContext
     ) -> Iterator[pb.ScoreInfluenceResponse]:
-        served = self._catalog.served(request.model, context.is_active)
+        served = self._loader.served(request.model, context.is_active)
         with self._calls.stages["decode"].time():
             options, block = requests.options(request, served), requests.queries(request, served)
         choice, answer = requests.measure_choice(request.measure), None
@@ -44,37 +50,36 @@ class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
             with self._calls.stages["score"].time():
                 answer = self._batcher.answer(served, block, choice, options, context.is_active)
 
-        def pose() -> Question:
-            question = ask(served.engine, choice, served.rows_of(block) if block else None)
-            return question.mean() if request.aggregate else question
-
-        measure, results = answer or self._scored(served, pose, options, context)
-        if block and not (request.aggregate or request.all_scores):
-            own = defaultdict(list)
-            for note in block.notes:
-                own[note.row - block.first].append(note)
-            return _streamed(request, served, measure, results, own=own)
-        return _streamed(request, served, measure, results, block.notes if block else ())
+        make_question = partial(requests.ask_about, served, choice, block, request.aggregate)
+        measure, results = answer or self._scored(served, make_question, options, context)
+        notes = block.notes if block else ()
+        if request.aggregate or request.all_scores:
+            return Responses(served, request.packed, request.with_rows, notes).influences(measure, results)
+        own = defaultdict(list)
+        for note in notes:
+            own[note.row - (block.first if block else 0)].append(note)
+        return Responses(served, request.packed, request.with_rows).influences(measure, results, own)
 
     def AggregateInfluence(
         self, messages: Iterator[pb.AggregateInfluenceRequest], context: ServicerContext
     ) -> Iterator[pb.AggregateInfluenceResponse]:
         first = next(messages, pb.AggregateInfluenceRequest()).request
-        served = self._catalog.served(first.model, context.is_active)
+        served = self._loader.served(first.model, context.is_active)
         options, mean, notes = requests.options(first, served), RunningMean(served.engine), list[RowNote]()
         for request in itertools.chain([first], (message.request for message in messages)):
             request.measure.CopyFrom(first.measure)
-            pose, own = requests.question(request, served)
+            make_question, own = requests.question(request, served)
             notes += own
-            self._calls.run("score", lambda: mean.add(pose()), context)  # noqa: B023
-        for response in _streamed(first, served, *self._scored(served, mean.question, options, context), notes):
+            self._calls.run("score", lambda: mean.add(make_question()), context)  # noqa: B023
+        responses = Responses(served, first.packed, first.with_rows, notes)
+        for response in responses.influences(*self._scored(served, mean.question, options, context)):
             yield pb.AggregateInfluenceResponse(response=response)
 
     def _scored(
-        self, served: Served, pose: Callable[[], Question], options: Options, context: ServicerContext
+        self, served: Served, make_question: Callable[[], Question], options: Options, context: ServicerContext
     ) -> tuple[str, Iterator[Influences]]:
         def begin() -> tuple[Question, Iterator[Influences], Influences]:
-            question = pose()
+            question = make_question()
             batches = influence(served.engine, question, options)
             return question, batches, next(batches)
 
@@ -82,19 +87,12 @@ class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
         rest = self._calls.batches("score", lambda: batches, context) if len(first) < question.count else ()
         return question.name, itertools.chain([first], rest)
 
-    def ApproxLeaveOneOut(self, request: pb.ApproxLeaveOneOutRequest, context: ServicerContext) -> Iterator[Reply]:
-        served = self._catalog.served(request.model, context.is_active)
+    def ApproxLeaveOneOut(self, request: Request, context: ServicerContext) -> Iterator[Reply]:
         answer = self._group if request.HasField("group") else self._each_row
-        return answer(request, served, Responses(served, request.packed), context)
+        return answer(request, self._loader.served(request.model, context.is_active), context)
 
-    def _each_row(
-        self,
-        request: pb.ApproxLeaveOneOutRequest,
-        served: Served,
-        responses: Responses,
-        context: ServicerContext,
-    ) -> Iterator[Reply]:
-        method, engine = requests.method(request.method), served.engine
+    def _each_row(self, request: Request, served: Served, context: ServicerContext) -> Iterator[Reply]:
+        method, engine, responses = requests.method(request.method), served.engine, Responses(served, request.packed)
         numbers = requests.some_rows(request.rows, served.contents) if request.HasField("rows") else None
         provenance, total, defined = responses.provenance("loss"), 0.0, 0
         for found in self._calls.batches(
@@ -108,21 +106,16 @@ class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
         summary = pb.LeaveOneOutSummary(mean_loo_loss=total / defined if defined else math.nan)
         yield Reply(provenance=provenance, summary=summary)
 
-    def _group(
-        self,
-        request: pb.ApproxLeaveOneOutRequest,
-        served: Served,
-        responses: Responses,
-        context: ServicerContext,
-    ) -> Iterator[Reply]:
+    def _group(self, request: Request, served: Served, context: ServicerContext) -> Iterator[Reply]:
         if not request.HasField("rows"):
             raise InvalidArgument("a group needs its rows")
         method, numbers = requests.method(request.method), requests.row_numbers(request.rows, served.contents)
         asked = request.group.HasField("queries") or request.group.HasField("measure")
-        pose, notes = requests.question(request.group, served)
-        question = self._calls.run("decode", pose, context) if asked else None
+        make_question, notes = requests.question(request.group, served)
+        question = self._calls.run("decode", make_question, context) if asked else None
         group = self._calls.run("group", lambda: Group(served.engine, numbers, method), context)
-        provenance, done = responses.provenance(question.name if question else "", notes), 0
+        responses, done = Responses(served, request.packed, notes=notes), 0
+        provenance = responses.provenance(question.name if question else "")
         if question is None:
             yield Reply(provenance=provenance, group=pb.GroupEffect(method=pb.Method.ValueType(group.method.value)))
         else:
@@ -138,17 +131,61 @@ class InfluenceService(DebuggingCalls, InfluenceServiceServicer):
                     Reply(provenance=provenance, parameter=part) for part in responses.parameter_change(*change)
                 )
 
+    def FindSuspects(
+        self, request: pb.FindSuspectsRequest, context: ServicerContext
+    ) -> Iterator[pb.FindSuspectsResponse]:
+        count, reply = requests.positive(request, "top_k") or _DEFAULT_SUSPECTS, pb.FindSuspectsResponse
+        served = self._loader.served(request.model, context.is_active)
+        found = yield from self._calls.long("suspects", lambda: find_suspects(served.engine, count), context, reply)
+        responses = Responses(served, request.packed, request.with_rows)
+        for part in responses.suspects(found):
+            yield reply(provenance=responses.provenance(found.measure), suspects=part)
 
-def _streamed(
-    request: pb.ScoreInfluenceRequest,
-    served: Served,
-    measure: str,
-    results: Iterable[Influences],
-    notes: Sequence[RowNote] = (),
-    own: dict[int, list[RowNote]] | None = None,
-) -> Iterator[pb.ScoreInfluenceResponse]:
-    """Every result carries `notes`, and each query's its `own`."""
-    responses, done = Responses(served, request.packed, request.with_rows, notes), 0
-    for found in results:
-        yield from responses.influences(found, done, measure, own)
-        done += len(found)
+    def FindSmallestFlip(
+        self, request: pb.FindSmallestFlipRequest, context: ServicerContext
+    ) -> Iterator[pb.FindSmallestFlipResponse]:
+        if not math.isfinite(request.threshold):
+            raise InvalidArgument(f"the threshold must be a finite number, not {request.threshold}")
+        most, reply = requests.positive(request, "max_rows"), pb.FindSmallestFlipResponse
+        served = self._loader.served(request.model, context.is_active)
+        make_question, notes = requests.question(request, served, "margin")
+        question = self._calls.run("decode", make_question, context)
+        found = yield from self._calls.long(
+            "smallest_flip", lambda: smallest_flip(served.engine, question, request.threshold, most), context, reply
+        )
+        responses = Responses(served, packed=False, notes=notes)
+        for part in responses.flip(found):
+            yield reply(provenance=responses.provenance(question.name), flip=part)
+
+    def ScoreNewRows(
+        self, request: pb.ScoreNewRowsRequest, context: ServicerContext
+    ) -> Iterator[pb.ScoreNewRowsResponse]:
+        if not request.HasField("candidates"):
+            raise InvalidArgument("candidates are missing; send rows that were not trained on, with their targets")
+        served = self._loader.served(request.model, context.is_active)
+        block = requests.examples(request.candidates, served, "candidate")
+        make_question, notes = requests.question(request, served, mean=request.aggregate)
+        question = self._calls.run("score_new", make_question, context)
+        results = self._calls.batches(
+            "score_new", lambda: score_new(served.engine, question, served.rows_of(block, noun="candidate")), context
+        )
+        responses = Responses(served, request.packed, notes=[*notes, *block.notes])
+        for response in responses.influences(question.name, results):
+            yield pb.ScoreNewRowsResponse(response=response)
+
+    def Validate(self, request: pb.ValidateRequest, context: ServicerContext) -> Iterator[pb.ValidateResponse]:
+        plan = Plan(*(requests.positive(request, field) for field in ("groups", "group_size", "steps")))
+        served = self._loader.served(request.model, context.is_active)
+        choice, block = requests.measure_choice(request.measure), requests.queries(request, served)
+
+        def work() -> Validation:
+            return validate(served.engine, choice, served.rows_of(block) if block else None, plan)
+
+        found = yield from self._calls.long("validate", work, context, pb.ValidateResponse)
+        provenance = Responses(served, packed=False, notes=block.notes if block else ()).provenance(found.measure)
+        for rows, predicted, actual in zip(found.groups, found.predicted, found.actual, strict=True):
+            group = pb.ValidatedGroup(rows=rows.tolist(), predicted=predicted.tolist(), actual=actual.tolist())
+            yield pb.ValidateResponse(provenance=provenance, group=group)
+        fields = (field.name for field in pb.Validation.DESCRIPTOR.fields)
+        summary = pb.Validation(**{name: getattr(found, name) for name in fields})
+        yield pb.ValidateResponse(provenance=provenance, validation=summary)

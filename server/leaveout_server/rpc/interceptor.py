@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from leaveout.wire import errors
 from leaveout.wire.limits import RETRY_AFTER
 from leaveout_server.passes.memory import is_out_of_memory
-from leaveout_server.rpc.access import Admissions, Seat, Tokens
+from leaveout_server.rpc.access import Admissions, AdmittedCall, Tokens
 from leaveout_server.runtime.metrics import Metrics
 
 _HEALTH = "grpc.health.v1.Health"
@@ -58,11 +58,11 @@ def _details(error: errors.Error) -> str:
     return unquote(encoded, errors="ignore")
 
 
-def _received(messages: Iterator[bytes], parse: Callable[[bytes], Any], seat: Seat) -> Iterator[Any]:
+def _received(messages: Iterator[bytes], parse: Callable[[bytes], Any], call: AdmittedCall) -> Iterator[Any]:
     while True:
-        seat.waiting_since = time.monotonic()
+        call.waiting_since = time.monotonic()
         data = next(messages, None)
-        seat.waiting_since = None
+        call.waiting_since = None
         if data is None:
             return
         try:
@@ -94,7 +94,7 @@ class Interceptor(grpc.ServerInterceptor):
         started, handling = self._metrics.started.labels(*labels), self._metrics.handling.labels(*labels)
 
         @contextmanager
-        def guarded(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[tuple[Any, Seat]]:
+        def guarded(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[tuple[Any, AdmittedCall]]:
             started.inc()
             # A stream that its reader abandons is closed without an exception.
             code, start, metadata = "CANCELLED", time.perf_counter(), dict[str, Any](context.invocation_metadata())
@@ -103,12 +103,12 @@ class Interceptor(grpc.ServerInterceptor):
             context.set_trailing_metadata((("x-request-id", request_id),))
             try:
                 self._tokens.check(metadata.get("authorization", ""), method)
-                with self._admissions.seat(context) as seat:
-                    requests = _received(messages, handler.request_deserializer, seat)
+                with self._admissions.admit(context) as call:
+                    requests = _received(messages, handler.request_deserializer, call)
                     request = requests if handler.request_streaming else next(requests, None)
                     if request is None:
                         raise errors.InvalidArgument("the call has no request")
-                    yield request, seat
+                    yield request, call
                 code = "OK"
             except Exception as error:
                 failure = _typed(error, context, request_id)
@@ -128,11 +128,11 @@ class Interceptor(grpc.ServerInterceptor):
                 return behaviour(request, context)
 
         def stream(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[Any]:
-            with guarded(messages, context) as (request, seat):
+            with guarded(messages, context) as (request, call):
                 for reply in behaviour(request, context):
-                    seat.waiting_since = time.monotonic()
+                    call.waiting_since = time.monotonic()
                     yield reply
-                    seat.waiting_since = None
+                    call.waiting_since = None
 
         if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(stream, None, handler.response_serializer)

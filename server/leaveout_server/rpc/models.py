@@ -1,4 +1,4 @@
-"""ModelService."""
+"""The handlers of ModelService, which register, describe and delete versions."""
 
 from collections.abc import Iterator
 
@@ -14,20 +14,25 @@ from leaveout_server.rpc.cancellation import was_cancelled
 from leaveout_server.rpc.requests import some_rows
 from leaveout_server.rpc.responses import pieces
 from leaveout_server.runtime.catalog import Catalog
-from leaveout_server.runtime.device import gibibytes
+from leaveout_server.runtime.deletion import Deleter
+from leaveout_server.runtime.device import Device, gibibytes
 from leaveout_server.runtime.estimate import estimate
+from leaveout_server.runtime.loader import Loader
 from leaveout_server.runtime.metrics import Metrics
 from leaveout_server.runtime.records import Records
 from leaveout_server.runtime.scheduler import compute_thread
-from leaveout_server.storage.store import check_name
+from leaveout_server.storage.store import Key, check_name
 
 
 class ModelService(ModelServiceServicer):
-    def __init__(self, catalog: Catalog, metrics: Metrics, most_bytes: int) -> None:
-        self._catalog, self._metrics, self._most_bytes = catalog, metrics, most_bytes
+    def __init__(
+        self, catalog: Catalog, loader: Loader, deleter: Deleter, device: Device, metrics: Metrics, most_bytes: int
+    ) -> None:
+        self._catalog, self._loader, self._deleter = catalog, loader, deleter
+        self._device, self._metrics, self._most_bytes = device, metrics, most_bytes
 
     def EstimateModel(self, request: pb.EstimateModelRequest, context: ServicerContext) -> pb.EstimateModelResponse:
-        return compute_thread().run(lambda: estimate(request, self._catalog.device), context.is_active)
+        return compute_thread().run(lambda: estimate(request, self._device), context.is_active)
 
     def FindMissingBlobs(
         self, request: pb.FindMissingBlobsRequest, context: ServicerContext
@@ -47,16 +52,13 @@ class ModelService(ModelServiceServicer):
                 f"the upload is {gibibytes(first.header.upload_bytes)}, but the store's disk is full, with "
                 f"{gibibytes(free)} free; delete models or enlarge it"
             )
-        with (
-            self._metrics.stages.labels("upload").time(),
-            self._catalog.store.upload(first.header.spec) as upload,
-        ):
+        with self._metrics.stages.labels("upload").time(), self._catalog.store.upload(first.header.spec) as upload:
             for request in requests:
                 data = request.chunk.data
                 self._check_size(received := received + len(data))
                 upload.write(request.chunk.digest, data)
             upload.finish()
-            info = self._catalog.register(name, upload, lambda: not was_cancelled(context))
+            info = self._loader.register(name, upload, lambda: not was_cancelled(context))
             return pb.RegisterModelResponse(info=info)
 
     def _check_size(self, size: int) -> None:
@@ -65,8 +67,10 @@ class ModelService(ModelServiceServicer):
 
     def WatchModel(self, request: pb.WatchModelRequest, context: ServicerContext) -> Iterator[pb.WatchModelResponse]:
         key = self._catalog.resolve(request.model, ready=False)
-        for stage, done, total in self._catalog.watch(key):
+        job = self._loader.load(key)
+        for stage, done, total in job.watch():
             yield pb.WatchModelResponse(stage=stage, done=done, total=total)
+        job.future.result()
         yield pb.WatchModelResponse(stage="ready", info=self._catalog.info(key))
 
     def GetModel(self, request: pb.GetModelRequest, context: ServicerContext) -> pb.GetModelResponse:
@@ -90,5 +94,8 @@ class ModelService(ModelServiceServicer):
                 yield pb.GetRowsResponse(rows=own.tolist(), ids=records.ids(own), data=records.examples(own))
 
     def DeleteModel(self, request: pb.DeleteModelRequest, context: ServicerContext) -> pb.DeleteModelResponse:
-        keys = self._catalog.delete(request.name, request.version, request.all_versions)
+        if bool(request.version) == request.all_versions:
+            raise InvalidArgument("name either the version to delete, or all_versions")
+        keys = self._catalog.versions(request.name) if request.all_versions else [Key(request.name, request.version)]
+        self._deleter.delete(keys)
         return pb.DeleteModelResponse(versions=[key.version for key in keys])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from leaveout_server.runtime.contents import Contents
 from leaveout_server.runtime.examples import Queries
 from leaveout_server.runtime.records import Records
 
+Asking = pb.ScoreInfluenceRequest | pb.Group | pb.FindSmallestFlipRequest | pb.ScoreNewRowsRequest | pb.ValidateRequest
 _DEFAULT_TOP_K = 10
 _SELECTS = {
     pb.SELECT_UNSPECIFIED: Select.MAGNITUDE,
@@ -58,7 +59,7 @@ def some_rows(rows: RowSet, contents: Contents) -> torch.Tensor:
 
 
 def positive(request: Message, field: str) -> int | None:
-    """An optional count."""
+    """An optional field's value, which must be 1 or more."""
     value = getattr(request, field) if request.HasField(field) else None
     if value is not None and value < 1:
         raise InvalidArgument(f"{field} must be 1 or more, not {value}")
@@ -101,16 +102,6 @@ def measure_choice(measure: pb.Measure) -> MeasureChoice:
     return getattr(measure, kind) if kind else None
 
 
-class Asking(Protocol):
-    @property
-    def queries(self) -> Examples: ...
-
-    @property
-    def measure(self) -> pb.Measure: ...
-
-    def HasField(self, field_name: Any) -> bool: ...
-
-
 def examples(sent: Examples, served: Served, noun: str = "query") -> Queries:
     contents = served.contents
     return contents.signature.queries(sent, contents.blocks[0].targets, contents.preparer, noun)
@@ -120,13 +111,15 @@ def queries(request: Asking, served: Served) -> Queries | None:
     return examples(request.queries, served) if request.HasField("queries") else None
 
 
+def ask_about(served: Served, choice: MeasureChoice, block: Queries | None, mean: bool) -> Question:
+    """The measure on each query, or its mean over them. Runs on the compute thread."""
+    asked = ask(served.engine, choice, served.rows_of(block) if block else None)
+    return asked.mean() if mean else asked
+
+
 def question(
-    request: Asking, served: Served, default: MeasureChoice = None
+    request: Asking, served: Served, default: MeasureChoice = None, mean: bool = False
 ) -> tuple[Callable[[], Question], Sequence[RowNote]]:
     """Decodes the queries here. Returns the rest of the work, for the compute thread, and the notes on them."""
     choice, block = measure_choice(request.measure), queries(request, served)
-
-    def pose() -> Question:
-        return ask(served.engine, default if choice is None else choice, served.rows_of(block) if block else None)
-
-    return pose, block.notes if block else ()
+    return partial(ask_about, served, default if choice is None else choice, block, mean), block.notes if block else ()

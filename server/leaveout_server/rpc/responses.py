@@ -40,14 +40,22 @@ class Responses:
         return 14 + self._id_bytes + (self._records.largest(np.unique(rows)) if self._with_rows else 0)
 
     def influences(
-        self, found: Influences, first_query: int, measure: str, notes: Mapping[int, Sequence[RowNote]] | None = None
+        self, measure: str, batches: Iterable[Influences], notes: Mapping[int, Sequence[RowNote]] | None = None
     ) -> Iterator[pb.ScoreInfluenceResponse]:
         """A query that has `notes` of its own shares no message with others."""
+        done = 0
+        for found in batches:
+            yield from self._batch(found, done, measure, notes or {})
+            done += len(found)
+
+    def _batch(
+        self, found: Influences, first_query: int, measure: str, notes: Mapping[int, Sequence[RowNote]]
+    ) -> Iterator[pb.ScoreInfluenceResponse]:
         entry_bytes = 8 if found.rows is None else self._entry_bytes(found.rows)
         entry_bytes += 0 if found.token_scores is None else 8 * found.token_scores.shape[2]
         message, size, noted = pb.ScoreInfluenceResponse(), 0, None
         for query, scores in enumerate(found.scores):
-            own = notes.get(first_query + query) if notes else None
+            own = notes.get(first_query + query)
             for piece in pieces(len(scores), entry_bytes):
                 part_bytes = len(scores[piece]) * entry_bytes + _REASON_BYTES
                 if size and (size + part_bytes > _MESSAGE_BYTES or own is not noted):
@@ -77,13 +85,8 @@ class Responses:
                 if found.token_scores is not None:
                     result.token_scores.CopyFrom(tensors.encode(found.token_scores[query, piece], self._packed))
                 if solves := found.solves:
-                    result.solve.CopyFrom(
-                        pb.Solve(
-                            residual=solves.residuals[query],
-                            steps=solves.steps[query],
-                            converged=solves.converged[query],
-                        )
-                    )
+                    result.solve.residual, result.solve.steps = solves.residuals[query], solves.steps[query]
+                    result.solve.converged = solves.converged[query]
         yield message
 
     def row_effects(self, found: RowEffects) -> Iterator[pb.RowEffects]:

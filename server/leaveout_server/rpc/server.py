@@ -15,7 +15,8 @@ import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from leaveout.v1 import influence_service_pb2_grpc, model_service_pb2_grpc
+from leaveout.v1.influence_service_pb2_grpc import add_InfluenceServiceServicer_to_server
+from leaveout.v1.model_service_pb2_grpc import add_ModelServiceServicer_to_server
 from leaveout.wire.errors import InvalidArgument, Unavailable
 from leaveout.wire.limits import LARGEST_REQUEST_BYTES
 from leaveout_server.distributed.leader import Leader
@@ -24,10 +25,14 @@ from leaveout_server.rpc.access import Tokens
 from leaveout_server.rpc.influence import InfluenceService
 from leaveout_server.rpc.interceptor import Interceptor
 from leaveout_server.rpc.models import ModelService
+from leaveout_server.runtime.build import Builder
 from leaveout_server.runtime.catalog import Catalog
 from leaveout_server.runtime.checkpoints import key_of
+from leaveout_server.runtime.deletion import Deleter
 from leaveout_server.runtime.device import choose_device, host_bytes
 from leaveout_server.runtime.follower import Follower
+from leaveout_server.runtime.loaded import LoadedVersions
+from leaveout_server.runtime.loader import Loader
 from leaveout_server.runtime.metrics import Metrics
 from leaveout_server.runtime.upkeep import Upkeep
 from leaveout_server.storage.cache import Cache
@@ -150,19 +155,17 @@ class Server:
             self.metrics.ranks.set(world.size if world else 1)
             if leader := Leader(world) if world else None:
                 stack.callback(leader.close)
-            catalog = self._open_catalog(config, leader, stack)
+            store, loaded = Store(config.store), LoadedVersions(self.device, self.metrics)
+            builder = Builder(self.device, self.metrics, loaded.make_room, leader)
+            catalog = Catalog(store, _open_cache(config, store, self.metrics, stack), loaded)
+            deleter = Deleter(catalog, config.keep_versions)
+            loader = stack.enter_context(closing(Loader(catalog, builder, deleter)))
             if config.metrics:
                 self._serve_metrics(config.metrics, stack)
-            self._serve(config, catalog, stack)
-            stack.callback(Upkeep(catalog).close)
+            models = ModelService(catalog, loader, deleter, self.device, self.metrics, config.max_upload)
+            self._serve(config, models, InfluenceService(loader, self.metrics), stack)
+            stack.callback(Upkeep(catalog, loader, deleter, self.metrics).close)
             self._running = stack.pop_all()
-
-    def _open_catalog(self, config: Config, leader: Leader | None, stack: ExitStack) -> Catalog:
-        store = Store(config.store)
-        cache = _open_cache(config, store, self.metrics, stack)
-        catalog = Catalog(store, cache, self.device, self.metrics, config.keep_versions, leader)
-        stack.callback(catalog.close)
-        return catalog
 
     def _serve_metrics(self, address: str, stack: ExitStack) -> None:
         host, port = _host_and_port(address)
@@ -176,18 +179,14 @@ class Server:
         stack.callback(exporter.shutdown)
         self.metrics_address = f"{host}:{exporter.server_port}"
 
-    def _serve(self, config: Config, catalog: Catalog, stack: ExitStack) -> None:
+    def _serve(self, config: Config, models: ModelService, influence: InfluenceService, stack: ExitStack) -> None:
         self._grpc = server = grpc.server(
             stack.enter_context(ThreadPoolExecutor(config.max_calls + _SPARE_THREADS, "leaveout-rpc")),
             interceptors=[Interceptor(self.metrics, self._tokens, config.max_calls)],
             options=_OPTIONS,
         )
-        influence_service_pb2_grpc.add_InfluenceServiceServicer_to_server(
-            InfluenceService(catalog, self.metrics), server
-        )
-        model_service_pb2_grpc.add_ModelServiceServicer_to_server(
-            ModelService(catalog, self.metrics, config.max_upload), server
-        )
+        add_InfluenceServiceServicer_to_server(influence, server)
+        add_ModelServiceServicer_to_server(models, server)
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         for service in _SERVICES:
@@ -222,7 +221,7 @@ def join_world(config: Config, stop: threading.Event) -> World | None:
 
 
 def follow(config: Config, world: World) -> None:
-    """The whole life of a rank other than 0."""
+    """Runs a rank other than 0, until rank 0 stops it."""
     store, metrics = Store(config.store), Metrics()
     with ExitStack() as stack:
         cache = _open_cache(config, store, metrics, stack)

@@ -1,4 +1,4 @@
-"""One version's corner of the cache, as the Checkpoints that builds use."""
+"""Keeps one version's checkpoints in the cache, as safetensors under that version's prefix."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
@@ -28,14 +28,14 @@ def key_of(prefix: str) -> Key:
 
 
 class CacheCheckpoints:
-    """Reads and serialises on `helpers`, so that the compute thread serves others meanwhile."""
+    """Reads and serialises on the `io` threads, so that the compute thread serves others meanwhile."""
 
-    def __init__(self, cache: Cache, key: Key, device: torch.device, helpers: Executor, metrics: Metrics) -> None:
+    def __init__(self, cache: Cache, key: Key, device: torch.device, io: Executor, metrics: Metrics) -> None:
         self._cache, self._prefix, self._device = cache, prefix_of(key), device
-        self._helpers, self._metrics = helpers, metrics
+        self._io, self._metrics = io, metrics
         self.in_use: set[str] = set()
         self.computed = self._building = False
-        self._give_back: Callable[[], object] | None = None
+        self._release: Callable[[], object] | None = None
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -45,30 +45,30 @@ class CacheCheckpoints:
             yield
         finally:
             self._building = False
-            if self._give_back:
-                self._give_back()
+            if self._release:
+                self._release()
 
     def _take_lease(self) -> None:
         compute = compute_thread()
-        while (give_back := self._aside("cache_write", lambda: self._cache.lease(self._prefix))) is None:
+        while (release := self._offload("cache_write", lambda: self._cache.lease(self._prefix))) is None:
             compute.sleep(_LEASE_POLL_SECONDS)
             compute.pause("waiting for another replica's build")
-        self._give_back = give_back
+        self._release = release
 
-    def _aside(self, stage: str, action: Callable[[], T]) -> T:
+    def _offload(self, stage: str, action: Callable[[], T]) -> T:
         with self._metrics.stages.labels(stage).time():
-            return compute_thread().wait(self._helpers.submit(action))
+            return compute_thread().wait(self._io.submit(action))
 
     def get(self, name: str) -> Tensors | None:
         found = self._get(name)
-        if found is None and self._building and not self._give_back:
+        if found is None and self._building and not self._release:
             self._take_lease()
             return self._get(name)
         return found
 
     def _get(self, name: str) -> Tensors | None:
         tier = self._cache.tier_of(self._prefix + name)
-        arrays = self._aside(
+        arrays = self._offload(
             "cache_read",
             lambda: (data := self._cache.get(self._prefix + name)) and safetensors.numpy.load(data),
         )
@@ -82,7 +82,7 @@ class CacheCheckpoints:
         self.computed = True
         self.in_use.add(self._prefix + name)
         arrays = {part: tensor.cpu().contiguous().numpy() for part, tensor in tensors.items()}
-        data = self._aside("cache_write", lambda: safetensors.numpy.save(arrays))
+        data = self._offload("cache_write", lambda: safetensors.numpy.save(arrays))
         # When too much is waiting to be written, an answer goes on without keeping its value, and a build slows down.
         while not self._cache.put(self._prefix + name, data) and compute_thread().patience:
             compute_thread().sleep(_ROOM_POLL_SECONDS)
@@ -92,7 +92,7 @@ class CacheCheckpoints:
         self.in_use.discard(self._prefix + name)
 
     def note(self, computed: bool, in_use: Iterable[str]) -> None:
-        """Takes account of what another rank did with the same corner."""
+        """Adds what another rank has computed and used of this version's checkpoints."""
         self.computed |= computed
         self.in_use.update(in_use)
 

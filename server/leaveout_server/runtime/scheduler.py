@@ -8,8 +8,8 @@ import heapq
 import itertools
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from typing import Any, Generic, TypeVar
 
 import greenlet
@@ -28,14 +28,19 @@ class Job(Generic[T]):
         self.future: Future[T] = Future()
         self.progress = ("waiting", 0, 0)
         self.work, self.wanted, self.patience = work, wanted, patience
-        self.fibre: greenlet.greenlet | None = None
+        self.coroutine: greenlet.greenlet | None = None
+
+    def watch(self, seconds: float = 0.1) -> Iterator[tuple[str, int, int]]:
+        """Yields the progress at that interval, until the job has ended."""
+        while not wait([self.future], seconds).done:
+            yield self.progress
 
     def check_wanted(self) -> None:
         if not self.wanted():
             raise Cancelled("the work was cancelled")
 
     def run(self) -> Callable[[], None]:
-        """Returns how to publish the outcome."""
+        """Does the work, and returns a function that sets the future."""
         try:
             self.check_wanted()
             return functools.partial(self.future.set_result, self.work())
@@ -46,7 +51,7 @@ class Job(Generic[T]):
 
 
 class ComputeThread:
-    """A Scheduler for the jobs that it runs."""
+    """The Scheduler. A job's turn comes `patience` seconds after it was queued, or sooner if no other is due."""
 
     def __init__(self) -> None:
         self._queue: list[tuple[float, int, Job[Any]]] = []
@@ -66,7 +71,7 @@ class ComputeThread:
 
     @property
     def patience(self) -> float:
-        """That of the job that is running."""
+        """The running job's patience, which is 0 for a query."""
         return self._current.patience
 
     def pause(self, stage: str = "", done: int = 0, total: int = 0) -> None:
@@ -74,14 +79,14 @@ class ComputeThread:
         if stage:
             job.progress = (stage, done, total)
         self.enqueue(job)
-        self._scheduler.switch()
+        self._loop.switch()
         job.check_wanted()
 
     def wait(self, future: Future[T]) -> T:
         """Lets other jobs run until another thread has finished something for this one."""
         job = self._current
         future.add_done_callback(lambda _: self.enqueue(job))
-        self._scheduler.switch()
+        self._loop.switch()
         return future.result()
 
     def sleep(self, seconds: float) -> None:
@@ -95,16 +100,16 @@ class ComputeThread:
             self._changed.notify()
 
     def _serve(self) -> None:
-        self._scheduler = greenlet.getcurrent()
+        self._loop = greenlet.getcurrent()
         while True:
             with self._changed:
                 while not self._queue:
                     self._changed.wait()
                 self._current = heapq.heappop(self._queue)[2]
-            if self._current.fibre is None:
-                self._current.fibre = greenlet.greenlet(self._current.run)
+            if self._current.coroutine is None:
+                self._current.coroutine = greenlet.greenlet(self._current.run)
             with float32_products():
-                publish = self._current.fibre.switch()
+                publish = self._current.coroutine.switch()
             if publish:  # only now, so that the caller finds torch's settings as it left them
                 publish()
             del self._current, publish

@@ -1,9 +1,12 @@
-"""What a server does unasked: follows other replicas' deletions, and takes over their unfinished builds."""
+"""Periodic work: follows other replicas' deletions, takes over their unfinished builds, and updates gauges."""
 
 import logging
 import threading
 
 from leaveout_server.runtime.catalog import Catalog
+from leaveout_server.runtime.deletion import Deleter
+from leaveout_server.runtime.loader import Loader
+from leaveout_server.runtime.metrics import Metrics
 
 PERIOD_SECONDS = 2.0
 
@@ -11,23 +14,30 @@ log = logging.getLogger(__name__)
 
 
 class Upkeep:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._stopping = catalog, threading.Event()
-        self._unfinished = catalog.unfinished()
-        catalog.resume_builds(self._unfinished)
+    def __init__(self, catalog: Catalog, loader: Loader, deleter: Deleter, metrics: Metrics) -> None:
+        self._catalog, self._loader, self._deleter, self._metrics = catalog, loader, deleter, metrics
+        self._stopping, self._unfinished = threading.Event(), loader.unfinished()
+        self._measure()
+        loader.resume(self._unfinished)
         self._thread = threading.Thread(target=self._run, name="leaveout-upkeep", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
         while not self._stopping.wait(PERIOD_SECONDS):
             try:
-                self._catalog.follow_deletions()
-                self._catalog.measure()
+                self._deleter.follow_deletions()
+                self._measure()
                 # The replica that took an upload has had a whole period to take the lease too.
-                before, self._unfinished = self._unfinished, self._catalog.unfinished()
-                self._catalog.resume_builds(before & self._unfinished)
+                before, self._unfinished = self._unfinished, self._loader.unfinished()
+                self._loader.resume(before & self._unfinished)
             except Exception:
                 log.exception("upkeep failed, and will be tried again")
+
+    def _measure(self) -> None:
+        disk = self._catalog.store.disk()
+        self._metrics.store_bytes.labels("free").set(disk.free)
+        self._metrics.store_bytes.labels("total").set(disk.total)
+        self._metrics.redis_up.set(self._catalog.cache.is_up())
 
     def close(self) -> None:
         self._stopping.set()

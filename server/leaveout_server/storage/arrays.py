@@ -19,6 +19,7 @@ from leaveout_server.storage.blob import Blob
 
 _LONGEST_HEADER = 10**8  # the format's own limit
 _MOST_AXES = 64
+_LONGEST_GAP = 256  # in rows
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -32,7 +33,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class StoredArray:
-    """A Column."""
+    """A Column whose rows are read from the blob when they are asked for."""
 
     blob: Blob
     offset: int
@@ -58,7 +59,7 @@ class StoredArray:
         return self.shape[0]
 
     def _bytes(self, start: int, count: int) -> np.ndarray:
-        """Those of some elements, aligned for their type."""
+        """The bytes of `count` elements, aligned for their type."""
         width = self.element.itemsize
         data = self.blob.read(self.offset + start * width, count * width)
         return data.copy() if self.offset % width else data
@@ -85,8 +86,11 @@ def _numbers(which: Any, count: int) -> np.ndarray:
     return np.arange(*which.indices(count)) if isinstance(which, slice) else np.asarray(which, np.int64)
 
 
-def _span(rows: np.ndarray) -> tuple[int, int]:
-    return (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
+def _spans(rows: np.ndarray) -> list[tuple[int, int]]:
+    """Rising ranges that cover the rows, and skip long gaps so that a few scattered rows do not read a whole block."""
+    ordered = np.sort(rows, axis=None)
+    groups = np.split(ordered, np.flatnonzero(np.diff(ordered) > _LONGEST_GAP) + 1)
+    return [(int(group[0]), int(group[-1]) + 1) for group in groups] if rows.size else [(0, 0)]
 
 
 class _StoredSparse(Sparse):
@@ -95,20 +99,24 @@ class _StoredSparse(Sparse):
         return self.positions[:].searchsorted(np.arange(len(self) + 1) * self.shape[1])
 
     def part(self, which: Any) -> Sparse:
-        low, high = _span(_numbers(which, len(self)))
-        held = slice(self._starts[low], self._starts[high])
-        return Sparse(self.positions[held], self.values[held], self.shape).part(which)
+        held = [slice(self._starts[low], self._starts[high]) for low, high in _spans(_numbers(which, len(self)))]
+        positions, values = (np.concatenate([array[span] for span in held]) for array in (self.positions, self.values))
+        return Sparse(positions, values, self.shape).part(which)
 
 
 class _StoredTexts(Texts):
     def __getitem__(self, which: Any) -> np.ndarray:
-        low, high = _span(rows := _numbers(which, len(self)))
-        start, ends = self.ends[max(0, low - 1) : low].max(initial=0), self.ends[low:high]
-        return Texts(self.data[start : ends.max(initial=0)], ends - start)[rows - low]
+        rows = _numbers(which, len(self))
+        texts = np.empty(rows.shape + self.shape[1:], object)
+        for low, high in _spans(rows):
+            start, ends = self.ends[max(0, low - 1) : low].max(initial=0), self.ends[low:high]
+            inside = (low <= rows) & (rows < high)
+            texts[inside] = Texts(self.data[start : ends.max(initial=0)], ends - start)[rows[inside] - low]
+        return texts
 
 
 def arrays_in(blob: Blob) -> dict[str, StoredArray]:
-    """Reads only the header, and trusts nothing in it. The library would map the file, or read all of it."""
+    """The blob's arrays, from its checked header alone. The safetensors library would map or read the whole file."""
     try:
         length = int.from_bytes(blob.read(0, min(8, blob.size)).tobytes(), "little")
         if length > min(blob.size - 8, _LONGEST_HEADER):

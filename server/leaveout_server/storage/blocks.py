@@ -1,4 +1,4 @@
-"""Rows held as blocks of arrays: mapped from the store's files, or sent with a query."""
+"""Rows held as blocks of arrays: read from the store's blobs, or sent with a query."""
 
 import bisect
 import itertools
@@ -82,12 +82,11 @@ class BlockRows:
         self.lengths = torch.from_numpy(np.concatenate([*map(padding.lengths, blocks)])) if padding else None
         self._joined = Joined([block.columns() for block in blocks])
         self._has_targets, self._first = blocks[0].targets is not None, blocks[0].first
-        self._count = len(self._joined)
-        self._weights = (np.ones(self._count) if weights is None else weights) / self._count
+        self._weights = (np.ones(len(self)) if weights is None else weights) / len(self)
         self._noun, self._dtype, self._device = noun, dtype, device
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._joined)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device, self._dtype if array.dtype.kind == "f" else None)

@@ -1,6 +1,6 @@
 """The cache: Redis, and a folder on local disk for what Redis cannot take. Every fault is just a miss.
 
-One thread makes all changes, in the order in which they were asked for. So a lease is given back only after what was
+One thread makes all changes, in the order in which they were asked for. So a lease is released only after what was
 computed under it has been written, and no write can overtake a deletion.
 """
 
@@ -101,7 +101,7 @@ class Cache:
         return data
 
     def put(self, name: str, data: bytes) -> bool:
-        """Never waits. Takes the value, which can be read at once, unless too much is waiting to be written."""
+        """Queues the value, which can be read at once. Never waits: returns False if too much is queued."""
         with self._lock:
             if self._pending and self._pending_bytes + len(data) > self._most_pending_bytes:
                 return False
@@ -128,9 +128,9 @@ class Cache:
         return bool(self._redis and self._redis.is_leased(name))
 
     def lease(self, name: str) -> Callable[[], object] | None:
-        """As `RedisCache.lease`. Giving it back does not wait, and takes effect after the writes before it."""
-        give_back = self._redis.lease(name) if self._redis else lambda: None
-        return None if give_back is None else lambda: self._later(give_back)
+        """As `RedisCache.lease`. Releasing it does not wait, and takes effect after the writes before it."""
+        release = self._redis.lease(name) if self._redis else lambda: None
+        return None if release is None else lambda: self._later(release)
 
     def close(self) -> None:
         """Finishes the writes to Redis first."""
@@ -144,7 +144,7 @@ class Cache:
             self._redis.close()
 
     def _fits_redis(self, version: _Version, size: int) -> bool:
-        """A Redis that evicts takes everything, but an index larger than it would push out its own first chunks."""
+        """Whether the version still fits. A Redis that evicts takes more, but would drop an index's first chunks."""
         redis = self._redis
         return bool(redis and redis.reachable and version.shared_bytes + size <= redis.capacity / self._ranks)
 
@@ -192,7 +192,7 @@ class Cache:
             if (data := self._pending.get(name)) is None:
                 return
             version = self._versions[prefix]
-            for_redis = name in version.shared
+            for_redis, shared = name in version.shared, False
         try:
             shared = bool(for_redis and self._redis and self._redis.put(name, data))
             if shared and name not in version.evicted:
@@ -201,12 +201,10 @@ class Cache:
                 self._log_once(prefix, version, _NO_ROOM)
             elif self._redis:
                 self._log_once(prefix, version, _OVERFLOW)
-            with self._lock:
-                if self._pending.get(name) is data:
-                    version.place(name, len(data), shared)
         finally:
             with self._lock:
                 if self._pending.get(name) is data:
+                    version.place(name, len(data), shared)
                     self._cancel(name)
         self._follow_deletion(prefix)
 
@@ -220,7 +218,7 @@ class Cache:
         return not self._redis or self._redis.drop(prefix, keep)
 
     def _follow_deletion(self, prefix: str) -> None:
-        """Another process deletes from the store and then from Redis, so this finds any write that came too late."""
+        """Drops a deleted version's values. A deleter clears the store before Redis, so no late write is missed."""
         if not self._exists(prefix):
             self._forget(prefix, ())
             self._remove(prefix, ())

@@ -25,7 +25,7 @@ FORMAT = 4
 LEASE_SECONDS = 10.0
 _CHUNK_BYTES = 2 * 2**20
 _CHUNKS_AT_ONCE = 16
-_REST_SECONDS = 5.0
+_BACKOFF_SECONDS = 5.0
 # Redis's volatile-* policies evict only keys that expire.
 _EXPIRY_SECONDS = 365 * 24 * 3600
 # Redis's allocator and buffers take the rest of its memory.
@@ -50,7 +50,7 @@ class RedisCache:
         except (TypeError, ValueError, redis.RedisError):
             raise InvalidArgument("the Redis URL must look like redis://host:6379/0, rediss://… or unix://…") from None
         self._connected: Any = None
-        self._resting_until, self._lock = 0.0, threading.Lock()
+        self._retry_at, self._lock = 0.0, threading.Lock()
         self.reachable = True  # at the last attempt
         self.capacity = math.inf  # in bytes of values, if Redis has a limit and tells it
 
@@ -70,25 +70,25 @@ class RedisCache:
             return self._connected
 
     def _attempt(self, action: Callable[[Any], T]) -> T | None:
-        if time.monotonic() < self._resting_until:
+        if time.monotonic() < self._retry_at:
             return None
         try:
             client = self._redis()
             self.reachable = True
             return action(client)
         except redis.exceptions.MovedError as error:
-            self._rest("refused", error, "this Redis is a Cluster, so its user needs the right to CLUSTER SLOTS")
+            self._back_off("refused", error, "this Redis is a Cluster, so its user needs the right to CLUSTER SLOTS")
         except redis.AuthenticationError as error:
-            self._rest("refused", error, "Redis has refused the password")
+            self._back_off("refused", error, "Redis has refused the password")
         except _UNREACHABLE as error:
-            self._rest("unreachable", error, "Redis is away")
+            self._back_off("unreachable", error, "Redis is away")
         except redis.RedisError as error:
             self._fault("refused", error, "Redis has refused a command")
         return None
 
-    def _rest(self, kind: str, error: Exception, message: str) -> None:
-        """Waiting out a timeout for every chunk would stall the build."""
-        self._resting_until, self.reachable = time.monotonic() + _REST_SECONDS, False
+    def _back_off(self, kind: str, error: Exception, message: str) -> None:
+        """Leaves Redis alone for a while. Waiting out a timeout for every chunk would stall the build."""
+        self._retry_at, self.reachable = time.monotonic() + _BACKOFF_SECONDS, False
         self._fault(kind, error, message)
 
     def _fault(self, kind: str, error: Exception, message: str) -> None:
@@ -96,7 +96,7 @@ class RedisCache:
         self._on_fault(kind)
 
     def is_up(self) -> bool:
-        """Also reads the capacity again, as Redis may have been resized."""
+        """Pings Redis, and reads its capacity again, as it may have been resized."""
 
         def ask(client: Any) -> bool:
             self.capacity = _capacity(client)
@@ -149,7 +149,7 @@ class RedisCache:
         return bool(self._attempt(lambda client: client.exists(f"leaveout-lease:{name}")))
 
     def lease(self, name: str) -> Callable[[], None] | None:
-        """Takes the right to compute something, and returns how to give it back; or None if another holds it.
+        """Takes the right to compute something, and returns a function that releases it; or None if another holds it.
 
         It lapses if this process dies or hangs. Without Redis nothing can be shared, so everyone has the right.
         """
@@ -172,11 +172,11 @@ class RedisCache:
         holder = threading.Thread(target=hold, name="leaveout-lease", daemon=True)
         holder.start()
 
-        def give_back() -> None:
+        def release() -> None:
             returned.set()
             holder.join()
 
-        return give_back
+        return release
 
     def close(self) -> None:
         for client in filter(None, (self._connected, self._node)):

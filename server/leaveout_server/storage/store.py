@@ -18,8 +18,8 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -27,13 +27,14 @@ from google.protobuf.message import DecodeError
 from xxhash import xxh3_64_digest
 
 from leaveout.v1.model_service_pb2 import STATE_READY, ModelInfo, ModelSpec
-from leaveout.wire.errors import Aborted, DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound
+from leaveout.wire.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound
 from leaveout_server.storage.blob import Blob, damaged, is_intact, unreadable
+from leaveout_server.storage.files import locked, sync, write_atomically
+from leaveout_server.storage.upload import DIGEST, Upload, blobs_of, check_digest
 
 FORMAT = 2  # its specs have fields that the first release would ignore, and so answer wrongly
 _NAME = re.compile(r"[A-Za-z0-9_-]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9_-])?")
 _VERSION = re.compile(r"[0-9a-f]{16}")
-_DIGEST = re.compile(r"[0-9a-f]{64}")
 # The tag of a fixed64 with the highest field number, so that a file with a checksum is still a ModelInfo.
 _CHECKSUM_TAG = b"\xf9\xff\xff\xff\x0f"
 
@@ -45,6 +46,10 @@ class Key:
     name: str
     version: str
 
+    @staticmethod
+    def of(name: str, spec: ModelSpec) -> "Key":
+        return Key(check_name(name), _version_of(spec.SerializeToString(deterministic=True)))
+
 
 def check_name(name: str) -> str:
     if not _NAME.fullmatch(name):
@@ -52,16 +57,6 @@ def check_name(name: str) -> str:
             f"{name[:200]!r} is not a model name; use up to 128 letters, digits, '-', '_' and inner dots"
         )
     return name
-
-
-def _check_digest(digest: str) -> str:
-    if not _DIGEST.fullmatch(digest):
-        raise InvalidArgument(f"{digest[:80]!r} is not a blob's digest; use its SHA-256 in lower-case hex")
-    return digest
-
-
-def blobs_of(spec: ModelSpec) -> set[str]:
-    return {*spec.weights, *spec.rows, *filter(None, [spec.row_weights, spec.ids, spec.preparation.text.tokenizer])}
 
 
 def _version_of(spec: bytes) -> str:
@@ -76,65 +71,6 @@ def _describe(key: Key, file: str) -> str:
     return f"{file} of the model {key.name!r}, version {key.version},"
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(data)
-    _sync(draft)
-    draft.replace(path)
-    _sync(path.parent)
-
-
-@contextmanager
-def _locked(path: Path, flags: int = fcntl.LOCK_EX) -> Iterator[None]:
-    with path.open("a") as file:
-        fcntl.flock(file, flags)
-        yield
-
-
-class Upload:
-    """Blobs on their way in. Nothing is visible until the store commits them."""
-
-    def __init__(self, folder: Path, stored: Path, spec: ModelSpec, flusher: Executor) -> None:
-        self._flusher, self._flushes = flusher, list[Future[None]]()
-        self.folder, self.spec, self._stored = folder, spec, stored
-        self._wanted = {_check_digest(digest) for digest in blobs_of(spec)}
-        self.received: dict[str, hashlib._Hash] = {}
-
-    def write(self, digest: str, data: bytes) -> None:
-        if digest not in self._wanted:
-            raise InvalidArgument(f"the header does not name the blob {digest[:80]!r}")
-        if digest not in self.received and self.received:
-            # The disk takes the last blob while the next arrives. The commit makes sure of each again.
-            self._flushes.append(self._flusher.submit(_sync, self.folder / next(reversed(self.received))))
-        self.received.setdefault(digest, hashlib.sha256()).update(data)
-        with (self.folder / digest).open("ab") as file:
-            file.write(data)
-
-    def finish(self) -> None:
-        for flush in self._flushes:
-            flush.result()  # a failed write is reported only once
-        for digest, hasher in self.received.items():
-            if hasher.hexdigest() != digest:
-                raise DataLoss(f"the blob {digest} arrived incomplete or damaged; register again")
-        self.check_complete()
-
-    def check_complete(self) -> None:
-        for digest in self._wanted:
-            if not self.path(digest).exists():
-                raise Aborted(f"the blob {digest} was not uploaded and is not in the store; register again")
-
-    def path(self, digest: str) -> Path:
-        return (self.folder if digest in self.received else self._stored) / digest
-
-
 class Store:
     """Several processes may share one. Changes are made under a lock, and appear by renaming."""
 
@@ -144,14 +80,14 @@ class Store:
         self._lock, self._deleted = root / "lock", root / "deleted"
         for folder in (self._blobs, self._models, self._incoming, self._deleted):
             folder.mkdir(mode=0o700, exist_ok=True)
-        with _locked(self._lock):
+        with locked(self._lock):
             self._drop_abandoned_uploads()
             self._drop_unused_blobs()
 
     def _drop_abandoned_uploads(self) -> None:
         for folder in self._incoming.iterdir():
             # An upload holds its lock while its process lives.
-            with suppress(BlockingIOError, FileNotFoundError), _locked(folder / "lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
+            with suppress(BlockingIOError, FileNotFoundError), locked(folder / "lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def disk(self) -> shutil._ntuple_diskusage:
@@ -165,55 +101,46 @@ class Store:
         return Blob(upload.path(digest) if upload else self._blobs / digest, in_use)
 
     def missing(self, digests: Iterable[str]) -> list[str]:
-        """Those that are absent or damaged."""
-        return [digest for digest in digests if not is_intact(self._blobs / _check_digest(digest))]
+        """The digests whose blobs are absent or damaged."""
+        return [digest for digest in digests if not is_intact(self._blobs / check_digest(digest))]
 
     @contextmanager
     def upload(self, spec: ModelSpec) -> Iterator[Upload]:
-        with _locked(self._lock):
-            self._drop_abandoned_uploads()
-            folder = Path(tempfile.mkdtemp(dir=self._incoming))
-            owner = (folder / "lock").open("a")
-            fcntl.flock(owner, fcntl.LOCK_EX)
-        try:
-            with ThreadPoolExecutor(1) as flusher:
-                yield Upload(folder, self._blobs, spec, flusher)
-        finally:
-            owner.close()
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def key_for(self, name: str, spec: ModelSpec) -> Key:
-        return Key(check_name(name), _version_of(spec.SerializeToString(deterministic=True)))
+        with ExitStack() as stack:
+            with locked(self._lock):
+                self._drop_abandoned_uploads()
+                folder = Path(tempfile.mkdtemp(dir=self._incoming))
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                stack.enter_context(locked(folder / "lock"))
+            yield Upload(folder, self._blobs, spec, stack.enter_context(ThreadPoolExecutor(1)))
 
     def commit(self, key: Key, upload: Upload) -> None:
         """Stores the version, or repairs it, and makes it the name's most recently registered."""
         for digest in upload.received:
-            _sync(upload.path(digest))
-        with _locked(self._lock):
+            sync(upload.path(digest))
+        with locked(self._lock):
             upload.check_complete()
             # Later than every other version, even if the replicas' clocks disagree.
             stamp = max([time.time_ns(), *(self._registered(other) + 1 for other in self.versions(key.name))])
             record = json.dumps({"format": FORMAT, "registered": stamp}).encode()
             for digest in upload.received:
                 upload.path(digest).replace(self._blobs / digest)
-            _sync(self._blobs)
-            folder, spec = self._folder(key), upload.spec.SerializeToString(deterministic=True)
-            if folder.exists():
-                _replace(folder / "spec.pb", spec)
-                try:
+            sync(self._blobs)
+            folder = self._folder(key)
+            draft = folder if folder.exists() else upload.folder / "version"
+            draft.mkdir(exist_ok=True)
+            write_atomically(draft / "spec.pb", upload.spec.SerializeToString(deterministic=True))
+            try:
+                with suppress(NotFound):
                     self._info(key)
-                except DataLoss:
-                    (folder / "info.pb").unlink()  # the next build writes it
-                _replace(folder / "record.json", record)
-                return
-            draft = upload.folder / "version"
-            draft.mkdir()
-            _replace(draft / "spec.pb", spec)
-            _replace(draft / "record.json", record)
-            folder.parent.mkdir(exist_ok=True)
-            draft.rename(folder)
-            _sync(folder.parent)
-            _sync(self._models)
+            except DataLoss:
+                (folder / "info.pb").unlink()  # the next build writes it
+            write_atomically(draft / "record.json", record)
+            if draft != folder:
+                folder.parent.mkdir(exist_ok=True)
+                draft.rename(folder)
+                sync(folder.parent)
+                sync(self._models)
 
     def _folder(self, key: Key) -> Path:
         if not _VERSION.fullmatch(key.version):
@@ -248,7 +175,7 @@ class Store:
             raise damaged(_describe(key, "record.json")) from None
 
     def _registered(self, key: Key) -> int:
-        """Without its record, the latest that it can have been, so that an older version never takes its place."""
+        """When it was last registered. With a damaged record, the latest possible, so no older version overtakes it."""
         try:
             return self._record(key)[1]
         except Error:
@@ -293,11 +220,7 @@ class Store:
         body = data[len(_CHECKSUM_TAG) + 8 :] if data.startswith(_CHECKSUM_TAG) else data
         with suppress(DecodeError):
             info = ModelInfo.FromString(body)
-            whole = (info.name, info.version, info.state) == (
-                key.name,
-                key.version,
-                STATE_READY,
-            ) and info.index.isalpha()
+            whole = Key(info.name, info.version) == key and info.state == STATE_READY and info.index.isalpha()
             if whole and data in (body, _with_checksum(body)):
                 return info
         raise damaged(_describe(key, "info.pb"))
@@ -309,13 +232,17 @@ class Store:
         return None
 
     def mark_ready(self, key: Key, info: ModelInfo) -> None:
-        with _locked(self._lock):
+        """Stores the info, unless it is stored already."""
+        if (stored := self.ready_info(key)) == info:
+            return
+        # A full disk must not stop a version that was ready from being served.
+        with suppress(OSError) if stored else nullcontext(), locked(self._lock):
             if not self.has(key):
                 raise self.not_found(key)
-            _replace(self._folder(key) / "info.pb", _with_checksum(info.SerializeToString()))
+            write_atomically(self._folder(key) / "info.pb", _with_checksum(info.SerializeToString()))
 
     def delete(self, keys: Iterable[Key]) -> None:
-        with _locked(self._lock):
+        with locked(self._lock):
             for key in keys:
                 folder = self._folder(key)
                 if not folder.exists():
@@ -324,7 +251,7 @@ class Store:
                 remains = self._deleted / f"{key.name}@{key.version}"
                 shutil.rmtree(remains, ignore_errors=True)
                 folder.rename(remains)
-                _sync(folder.parent)
+                sync(folder.parent)
                 for file in remains.iterdir():
                     with suppress(OSError):  # NFS keeps a file that is being read; `forget` takes it
                         file.unlink()
@@ -337,7 +264,7 @@ class Store:
         return [Key(*folder.name.split("@")) for folder in self._deleted.glob("*@*")]
 
     def forget(self, key: Key) -> None:
-        with _locked(self._lock):
+        with locked(self._lock):
             shutil.rmtree(self._deleted / f"{key.name}@{key.version}", ignore_errors=True)
 
     def _used_blobs(self) -> set[str] | None:
@@ -358,5 +285,5 @@ class Store:
     def _drop_unused_blobs(self) -> None:
         if (used := self._used_blobs()) is not None:
             for blob in self._blobs.iterdir():
-                if _DIGEST.fullmatch(blob.name) and blob.name not in used:
+                if DIGEST.fullmatch(blob.name) and blob.name not in used:
                     blob.unlink()
