@@ -16,7 +16,7 @@ from leaveout.v1.graph_pb2 import Argument, ArgumentList, Graph, Node
 from leaveout.wire import tensors
 from leaveout_server.backends.graph import guard, limits, sizes
 from leaveout_server.backends.graph.execution import Execution
-from leaveout_server.backends.graph.network import Network, run_checked
+from leaveout_server.backends.graph.network import GraphNetwork, run_checked
 from leaveout_server.backends.graph.program import Program
 from leaveout_server.passes.batches import Batch
 
@@ -252,7 +252,7 @@ def test_a_new_tensor_is_made_on_the_programs_device():
 def test_groups_must_divide_the_filters():
     graph = built(lambda g: g("conv1d", X, ones(4, 1, 1), None, [1], [0], [1], 3))
     with pytest.raises(InvalidArgument, match="3 groups"):
-        Network(graph.program(), graph.weights, ["0"])
+        GraphNetwork(graph.program(), graph.weights, ["0"])
 
 
 def test_a_tensor_with_a_long_shape_is_refused_before_the_shape_is_multiplied():

@@ -11,7 +11,7 @@ from leaveout import Error
 from leaveout.v1.graph_pb2 import Argument, ArgumentList, Graph, Node
 from leaveout_server.backends.graph import arguments, operators, program
 from leaveout_server.backends.graph.execution import Execution
-from leaveout_server.backends.graph.network import Network, run_checked
+from leaveout_server.backends.graph.network import GraphNetwork, run_checked
 from leaveout_server.passes.batches import Batch
 
 SHAPES = [
@@ -109,7 +109,7 @@ def made_up(choose, names):
 
 def run(graph, rows):
     compiled = program.Program(graph, 1, WEIGHTS, torch.float32, torch.device("cpu"), budget=0)
-    network = Network(compiled, WEIGHTS, ["floats (2, 2)", *sorted(_scored(compiled.used) - {"floats (2, 2)"})])
+    network = GraphNetwork(compiled, WEIGHTS, ["floats (2, 2)", *sorted(_scored(compiled.used) - {"floats (2, 2)"})])
     batch = Batch([torch.ones(rows, 2, 2)], None, torch.ones(rows), torch.arange(rows), "row")
     theta = network.theta.requires_grad_()
     try:

@@ -53,8 +53,9 @@ def opened(tmp_path, monkeypatch):
     monkeypatch.setattr(redis_cache, "_BACKOFF_SECONDS", 0.05)
     with ExitStack() as stack:
 
-        def opened(url, most_bytes=None, on_fault=lambda kind: None, **options):
-            return stack.enter_context(closing(Cache(url, on_fault, disk=DiskCache(tmp_path, most_bytes), **options)))
+        def opened(url, most_bytes=None, on_fault=lambda kind: None, exists=lambda prefix: True, queue_bytes=2**28):
+            redis = url and redis_cache.RedisCache(url, on_fault)
+            return stack.enter_context(closing(Cache(redis, DiskCache(tmp_path, most_bytes), exists, 1, queue_bytes)))
 
         yield opened
 
@@ -149,7 +150,7 @@ def test_values_move_to_a_redis_that_comes_back(tmp_path, redis, opened):
 
 
 def test_writes_wait_in_bounded_memory_and_the_lease_outlasts_them(redis, opened):
-    cache, other, wanted = opened(redis.url, most_pending_bytes=3 * SIZE), opened(redis.url), values(5)
+    cache, other, wanted = opened(redis.url, queue_bytes=3 * SIZE), opened(redis.url), values(5)
     give_back = cache.lease("m:1:")
     redis.client.client_pause(60_000, all=False)
     assert [cache.put(name, data) for name, data in wanted.items()] == [True] * 3 + [False] * 2

@@ -176,7 +176,7 @@ def test_five_retrainings_under_live_queries(tmp_path, cache):
 def test_a_small_upload_cannot_stand_for_endless_rows(client, monkeypatch):
     monkeypatch.setattr(contents, "host_bytes", lambda: 2**26)
     hollow = scipy.sparse.csr_array((2**16, 4)), np.zeros(2**16)
-    registration = prepare(Ridge().fit(*regression()), hollow).with_blobs()
+    registration = prepare(Ridge().fit(*regression()), hollow, damping=1).with_blobs()
     registration.spec.rows.extend(list(registration.spec.rows) * 20)
     with pytest.raises(leaveout.ResourceExhausted, match="too many for this server"):
         client._upload("endless", registration)

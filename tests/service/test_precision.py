@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from leaveout_server.backends.graph.network import Network
+from leaveout_server.backends.graph.network import GraphNetwork
 from leaveout_server.passes import precision
 from leaveout_server.runtime.scheduler import compute_thread
 from samples import classification, mlp
@@ -75,8 +75,8 @@ def test_a_setting_that_the_user_makes_during_a_step_stays(monkeypatch):
 
 
 def test_local_runs_a_model_in_float32_beside_a_user_who_allows_bfloat16(client, monkeypatch):
-    seen, trace = [], Network.trace
-    monkeypatch.setattr(Network, "trace", lambda self, batch: (seen.append(settings()), trace(self, batch))[1])
+    seen, trace = [], GraphNetwork.trace
+    monkeypatch.setattr(GraphNetwork, "trace", lambda self, batch: (seen.append(settings()), trace(self, batch))[1])
     torch.set_float32_matmul_precision("medium")
     before, rows = settings(), classification(classes=3)
     client.register("float32", mlp(4, 8, 3), rows, loss="cross_entropy", curvature="ekfac").scores(rows)

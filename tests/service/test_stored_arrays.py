@@ -53,6 +53,17 @@ def test_any_rows_of_any_column(stored):
             np.testing.assert_array_equal(column[which], truth[which], strict=True)
 
 
+def test_scattered_rows_do_not_read_those_between_them(stored, monkeypatch):
+    sparse, texts = Sparse.from_dense(RANDOM.normal(size=(3000, 40))), objects(f"{n}é" * 90 for n in range(3000))
+    data = safetensors.numpy.save(blobs.pack(Rows({"x": sparse}, None, raw={"text": texts}), slice(None)))
+    found, sizes, read, rows = rows_in(stored(data), ImagePreparation()), [], Blob.read, [2999, 0, 1500, 1, 0]
+    found.inputs["x"][:1]  # finds where each row starts, once
+    monkeypatch.setattr(Blob, "read", lambda blob, start, size: sizes.append(size) or read(blob, start, size))
+    np.testing.assert_array_equal(found.inputs["x"][rows], sparse[rows])
+    np.testing.assert_array_equal(found.raw["text"][rows], texts[rows])
+    assert 0 < sum(sizes) < len(data) / 100
+
+
 def test_weights_of_every_type(stored):
     kinds = ["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
     given = {kind: (9 * torch.rand(3, 5)).to(getattr(torch, kind)) for kind in kinds}

@@ -49,16 +49,14 @@ class InfluenceService(InfluenceServiceServicer):
         if block and not request.aggregate and Batcher.suits(served, block, options):
             with self._calls.stages["score"].time():
                 answer = self._batcher.answer(served, block, choice, options, context.is_active)
-
         make_question = partial(requests.ask_about, served, choice, block, request.aggregate)
         measure, results = answer or self._scored(served, make_question, options, context)
-        notes = block.notes if block else ()
-        if request.aggregate or request.all_scores:
-            return Responses(served, request.packed, request.with_rows, notes).influences(measure, results)
-        own = defaultdict(list)
-        for note in notes:
-            own[note.row - (block.first if block else 0)].append(note)
-        return Responses(served, request.packed, request.with_rows).influences(measure, results, own)
+        own, notes = defaultdict(list), block.notes if block else ()
+        if block and not (request.aggregate or request.all_scores):
+            for note in notes:
+                own[note.row - block.first].append(note)
+            notes = ()
+        return Responses(served, request.packed, request.with_rows, notes).influences(measure, results, own)
 
     def AggregateInfluence(
         self, messages: Iterator[pb.AggregateInfluenceRequest], context: ServicerContext

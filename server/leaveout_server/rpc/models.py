@@ -13,9 +13,7 @@ from leaveout_server.passes.rows import BLOCK_ROWS
 from leaveout_server.rpc.cancellation import was_cancelled
 from leaveout_server.rpc.requests import some_rows
 from leaveout_server.rpc.responses import pieces
-from leaveout_server.runtime.catalog import Catalog
-from leaveout_server.runtime.deletion import Deleter
-from leaveout_server.runtime.device import Device, gibibytes
+from leaveout_server.runtime.device import gibibytes
 from leaveout_server.runtime.estimate import estimate
 from leaveout_server.runtime.loader import Loader
 from leaveout_server.runtime.metrics import Metrics
@@ -25,14 +23,11 @@ from leaveout_server.storage.store import Key, check_name
 
 
 class ModelService(ModelServiceServicer):
-    def __init__(
-        self, catalog: Catalog, loader: Loader, deleter: Deleter, device: Device, metrics: Metrics, most_bytes: int
-    ) -> None:
-        self._catalog, self._loader, self._deleter = catalog, loader, deleter
-        self._device, self._metrics, self._most_bytes = device, metrics, most_bytes
+    def __init__(self, loader: Loader, metrics: Metrics, most_bytes: int) -> None:
+        self._loader, self._catalog, self._metrics, self._most_bytes = loader, loader.catalog, metrics, most_bytes
 
     def EstimateModel(self, request: pb.EstimateModelRequest, context: ServicerContext) -> pb.EstimateModelResponse:
-        return compute_thread().run(lambda: estimate(request, self._device), context.is_active)
+        return compute_thread().run(lambda: estimate(request, self._catalog.builder.device), context.is_active)
 
     def FindMissingBlobs(
         self, request: pb.FindMissingBlobsRequest, context: ServicerContext
@@ -97,5 +92,5 @@ class ModelService(ModelServiceServicer):
         if bool(request.version) == request.all_versions:
             raise InvalidArgument("name either the version to delete, or all_versions")
         keys = self._catalog.versions(request.name) if request.all_versions else [Key(request.name, request.version)]
-        self._deleter.delete(keys)
+        self._loader.deleter.delete(keys)
         return pb.DeleteModelResponse(versions=[key.version for key in keys])

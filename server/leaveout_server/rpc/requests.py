@@ -19,8 +19,8 @@ from leaveout_server.analysis.removal import Method
 from leaveout_server.index.base import Select
 from leaveout_server.runtime.build import Served
 from leaveout_server.runtime.contents import Contents
-from leaveout_server.runtime.examples import Queries
 from leaveout_server.runtime.records import Records
+from leaveout_server.storage.blocks import Block
 
 Asking = pb.ScoreInfluenceRequest | pb.Group | pb.FindSmallestFlipRequest | pb.ScoreNewRowsRequest | pb.ValidateRequest
 _DEFAULT_TOP_K = 10
@@ -102,16 +102,16 @@ def measure_choice(measure: pb.Measure) -> MeasureChoice:
     return getattr(measure, kind) if kind else None
 
 
-def examples(sent: Examples, served: Served, noun: str = "query") -> Queries:
+def examples(sent: Examples, served: Served, noun: str = "query") -> Block:
     contents = served.contents
     return contents.signature.queries(sent, contents.blocks[0].targets, contents.preparer, noun)
 
 
-def queries(request: Asking, served: Served) -> Queries | None:
+def queries(request: Asking, served: Served) -> Block | None:
     return examples(request.queries, served) if request.HasField("queries") else None
 
 
-def ask_about(served: Served, choice: MeasureChoice, block: Queries | None, mean: bool) -> Question:
+def ask_about(served: Served, choice: MeasureChoice, block: Block | None, mean: bool) -> Question:
     """The measure on each query, or its mean over them. Runs on the compute thread."""
     asked = ask(served.engine, choice, served.rows_of(block) if block else None)
     return asked.mean() if mean else asked

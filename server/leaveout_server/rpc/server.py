@@ -27,8 +27,6 @@ from leaveout_server.rpc.interceptor import Interceptor
 from leaveout_server.rpc.models import ModelService
 from leaveout_server.runtime.build import Builder
 from leaveout_server.runtime.catalog import Catalog
-from leaveout_server.runtime.checkpoints import key_of
-from leaveout_server.runtime.deletion import Deleter
 from leaveout_server.runtime.device import choose_device, host_bytes
 from leaveout_server.runtime.follower import Follower
 from leaveout_server.runtime.loaded import LoadedVersions
@@ -38,7 +36,8 @@ from leaveout_server.runtime.upkeep import Upkeep
 from leaveout_server.storage.cache import Cache
 from leaveout_server.storage.disk_cache import DiskCache
 from leaveout_server.storage.embedded import EmbeddedRedis
-from leaveout_server.storage.store import Store
+from leaveout_server.storage.redis_cache import RedisCache
+from leaveout_server.storage.store import Key, Store
 
 _SERVICES = ("leaveout.v1.InfluenceService", "leaveout.v1.ModelService")
 # Fewer calls are admitted than there are threads, so that health checks and refusals always find one.
@@ -124,15 +123,9 @@ def _open_cache(config: Config, store: Store, metrics: Metrics, stack: ExitStack
             url, password = stack.enter_context(closing(EmbeddedRedis(host_bytes() // 4))).url, None
         except Unavailable as error:
             log.info(f"caching on local disk, as {error}", extra={"fields": {"folder": str(disk.parent)}})
-    cache = Cache(
-        url,
-        lambda kind: metrics.redis_faults.labels(kind).inc(),
-        password,
-        disk,
-        exists=lambda prefix: store.has(key_of(prefix)),
-        ranks=world_size(),
-        most_pending_bytes=host_bytes() // 16 // ranks_here,
-    )
+    redis = RedisCache(url, lambda kind: metrics.redis_faults.labels(kind).inc(), password) if url else None
+    pending_bytes = host_bytes() // 16 // ranks_here
+    cache = Cache(redis, disk, lambda prefix: store.has(Key(*prefix.split(":")[:2])), world_size(), pending_bytes)
     return stack.enter_context(closing(cache))
 
 
@@ -157,14 +150,12 @@ class Server:
                 stack.callback(leader.close)
             store, loaded = Store(config.store), LoadedVersions(self.device, self.metrics)
             builder = Builder(self.device, self.metrics, loaded.make_room, leader)
-            catalog = Catalog(store, _open_cache(config, store, self.metrics, stack), loaded)
-            deleter = Deleter(catalog, config.keep_versions)
-            loader = stack.enter_context(closing(Loader(catalog, builder, deleter)))
+            catalog = Catalog(store, _open_cache(config, store, self.metrics, stack), loaded, builder)
+            loader = stack.enter_context(closing(Loader(catalog, config.keep_versions)))
             if config.metrics:
                 self._serve_metrics(config.metrics, stack)
-            models = ModelService(catalog, loader, deleter, self.device, self.metrics, config.max_upload)
-            self._serve(config, models, InfluenceService(loader, self.metrics), stack)
-            stack.callback(Upkeep(catalog, loader, deleter, self.metrics).close)
+            self._serve(config, loader, stack)
+            stack.callback(Upkeep(loader, self.metrics).close)
             self._running = stack.pop_all()
 
     def _serve_metrics(self, address: str, stack: ExitStack) -> None:
@@ -179,14 +170,14 @@ class Server:
         stack.callback(exporter.shutdown)
         self.metrics_address = f"{host}:{exporter.server_port}"
 
-    def _serve(self, config: Config, models: ModelService, influence: InfluenceService, stack: ExitStack) -> None:
+    def _serve(self, config: Config, loader: Loader, stack: ExitStack) -> None:
         self._grpc = server = grpc.server(
             stack.enter_context(ThreadPoolExecutor(config.max_calls + _SPARE_THREADS, "leaveout-rpc")),
             interceptors=[Interceptor(self.metrics, self._tokens, config.max_calls)],
             options=_OPTIONS,
         )
-        add_InfluenceServiceServicer_to_server(influence, server)
-        add_ModelServiceServicer_to_server(models, server)
+        add_InfluenceServiceServicer_to_server(InfluenceService(loader, self.metrics), server)
+        add_ModelServiceServicer_to_server(ModelService(loader, self.metrics, config.max_upload), server)
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         for service in _SERVICES:

@@ -6,14 +6,15 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from functools import partial
 
 from leaveout.v1.data_pb2 import ModelRef
-from leaveout.v1.model_service_pb2 import STATE_BUILDING, STATE_READY, ModelInfo
+from leaveout.v1.model_service_pb2 import STATE_BUILDING, STATE_READY, ModelInfo, Plan
 from leaveout.wire.errors import Aborted, DataLoss, Error, FailedPrecondition, NotFound, Unavailable, listing
-from leaveout_server.runtime.checkpoints import prefix_of
+from leaveout_server.runtime.build import Builder
 from leaveout_server.runtime.contents import Contents
 from leaveout_server.runtime.loaded import LoadedVersions
+from leaveout_server.runtime.scheduler import BUILD_PATIENCE_SECONDS, compute_thread
 from leaveout_server.storage.cache import Cache
 from leaveout_server.storage.store import Key, Store
 
@@ -23,8 +24,9 @@ log = logging.getLogger(__name__)
 
 
 class Catalog:
-    def __init__(self, store: Store, cache: Cache, loaded: LoadedVersions) -> None:
-        self.store, self.cache, self.loaded = store, cache, loaded
+    def __init__(self, store: Store, cache: Cache, loaded: LoadedVersions, builder: Builder) -> None:
+        self.store, self.cache, self.loaded, self.builder = store, cache, loaded, builder
+        self._plans, self._planning = dict[Key, Plan | None](), threading.Lock()
         self._refusals, self._lock = OrderedDict[Key, Error](), threading.Lock()
 
     def resolve(self, ref: ModelRef, ready: bool = True) -> Key:
@@ -68,8 +70,24 @@ class Catalog:
 
     def info(self, key: Key, known: ModelInfo | None = None) -> ModelInfo:
         info = known or self.store.ready_info(key) or self.contents(key).describe(key)
-        info.notes.extend(self.cache.notes(prefix_of(key)))  # they differ between replicas, so they are never stored
+        if not known and info.state == STATE_READY and not info.HasField("plan") and (plan := self._migrate(key, info)):
+            info.plan.CopyFrom(plan)
+        info.notes.extend(self.cache.notes(key.prefix))  # they differ between replicas, so they are never stored
         return info
+
+    def _migrate(self, key: Key, info: ModelInfo) -> Plan | None:
+        """Makes and stores the plan of a version stored without one. It loads the weights, so it is tried only once."""
+        with self._planning:
+            if key not in self._plans:
+                self._plans[key] = None
+                try:
+                    work = partial(self.builder.with_plan, self.contents(key), info)
+                    plan = compute_thread().submit(work, lambda: True, BUILD_PATIENCE_SECONDS).future.result().plan
+                    self._plans[key] = plan
+                    self.store.add_plan(key, plan)
+                except Exception:
+                    log.warning("a version's plan cannot be made or stored", exc_info=True, extra={"fields": vars(key)})
+            return self._plans[key]
 
     def infos(self) -> Iterator[ModelInfo]:
         for key in self.store.all_versions():
@@ -77,4 +95,4 @@ class Catalog:
                 yield self.info(key)
             except Error as error:
                 if self.store.has(key):
-                    log.warning("a version cannot be listed", extra={"fields": asdict(key) | {"code": error.code}})
+                    log.warning("a version cannot be listed", extra={"fields": vars(key) | {"code": error.code}})

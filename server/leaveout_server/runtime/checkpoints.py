@@ -5,8 +5,8 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import TypeVar
 
-import safetensors.numpy
 import torch
+from safetensors.numpy import load, save
 
 from leaveout_server.passes.checkpoints import Tensors
 from leaveout_server.runtime.metrics import Metrics
@@ -19,19 +19,11 @@ T = TypeVar("T")
 _LEASE_POLL_SECONDS, _ROOM_POLL_SECONDS = 0.25, 0.01
 
 
-def prefix_of(key: Key) -> str:
-    return f"{key.name}:{key.version}:"
-
-
-def key_of(prefix: str) -> Key:
-    return Key(*prefix.split(":")[:2])
-
-
 class CacheCheckpoints:
     """Reads and serialises on the `io` threads, so that the compute thread serves others meanwhile."""
 
     def __init__(self, cache: Cache, key: Key, device: torch.device, io: Executor, metrics: Metrics) -> None:
-        self._cache, self._prefix, self._device = cache, prefix_of(key), device
+        self._cache, self._prefix, self._device = cache, key.prefix, device
         self._io, self._metrics = io, metrics
         self.in_use: set[str] = set()
         self.computed = self._building = False
@@ -60,21 +52,14 @@ class CacheCheckpoints:
             return compute_thread().wait(self._io.submit(action))
 
     def get(self, name: str) -> Tensors | None:
-        found = self._get(name)
-        if found is None and self._building and not self._release:
-            self._take_lease()
-            return self._get(name)
-        return found
-
-    def _get(self, name: str) -> Tensors | None:
         tier = self._cache.tier_of(self._prefix + name)
-        arrays = self._offload(
-            "cache_read",
-            lambda: (data := self._cache.get(self._prefix + name)) and safetensors.numpy.load(data),
-        )
+        arrays = self._offload("cache_read", lambda: (data := self._cache.get(self._prefix + name)) and load(data))
         self._metrics.lookups.labels(tier, "hit" if isinstance(arrays, dict) else "miss").inc()
         if not isinstance(arrays, dict):
-            return None
+            if self._release or not self._building:
+                return None
+            self._take_lease()
+            return self.get(name)  # the lease's last holder may have computed it
         self.in_use.add(self._prefix + name)
         return {part: torch.from_numpy(array).to(self._device) for part, array in arrays.items()}
 
@@ -82,7 +67,7 @@ class CacheCheckpoints:
         self.computed = True
         self.in_use.add(self._prefix + name)
         arrays = {part: tensor.cpu().contiguous().numpy() for part, tensor in tensors.items()}
-        data = self._offload("cache_write", lambda: safetensors.numpy.save(arrays))
+        data = self._offload("cache_write", lambda: save(arrays))
         # When too much is waiting to be written, an answer goes on without keeping its value, and a build slows down.
         while not self._cache.put(self._prefix + name, data) and compute_thread().patience:
             compute_thread().sleep(_ROOM_POLL_SECONDS)

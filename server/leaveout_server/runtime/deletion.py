@@ -2,12 +2,10 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import asdict
 
 from leaveout.v1.model_service_pb2 import STATE_READY
 from leaveout.wire.errors import NotFound
 from leaveout_server.runtime.catalog import Catalog
-from leaveout_server.runtime.checkpoints import prefix_of
 from leaveout_server.storage.store import Key
 
 log = logging.getLogger(__name__)
@@ -29,13 +27,13 @@ class Deleter:
         for key in ready[: -(self.keep_versions or len(ready))]:
             with suppress(NotFound):  # another replica was quicker
                 self.delete([key])
-                log.info("pruned", extra={"fields": asdict(key)})
+                log.info("pruned", extra={"fields": vars(key)})
 
     def purge_if_deleted(self, key: Key) -> None:
         """Frees its device memory and cache. If Redis is down, the store keeps a note for `follow_deletions`."""
         if not self._store.has(key):
             self._catalog.loaded.remove(key)
-            if self._catalog.cache.drop(prefix_of(key)):
+            if self._catalog.cache.drop(key.prefix):
                 self.used.discard(key)
                 self._store.forget(key)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from leaveout.wire.columns import Column, Pixels, Sparse
 from leaveout.wire.errors import InvalidArgument, listing
 from leaveout.wire.labels import ambiguous_numbers, named_numbers
 from leaveout.wire.limits import MOST_QUERIES, MOST_ROW_ELEMENTS
-from leaveout.wire.notes import RowNote
 from leaveout.wire.preparation.base import Place, Preparer
 from leaveout.wire.rows import LABELS
 from leaveout_server.storage.blocks import Block, Padding
@@ -21,13 +19,8 @@ from leaveout_server.storage.blocks import Block, Padding
 _TOO_MANY = f"a request may hold {MOST_QUERIES:,} queries at most; send them in several"
 
 
-@dataclass(frozen=True)
-class Queries(Block):
-    notes: Sequence[RowNote] = ()
-
-
 class Signature:
-    """What a model takes."""
+    """The names, shapes and types of a model's inputs, and its classes."""
 
     def __init__(self, inputs: Sequence[Input], classes: np.ndarray | None, class_names: Sequence[str] = ()) -> None:
         self.inputs, self.classes, self._class_names = list(inputs), classes, class_names
@@ -97,7 +90,7 @@ class Signature:
 
     def queries(
         self, examples: Examples, training_targets: Column | None, preparer: Preparer | None, noun: str
-    ) -> Queries:
+    ) -> Block:
         place = Place(noun, max(0, min(examples.first, 2**60)))
         if any(tensor.shape[:1] > [MOST_QUERIES] for tensor in (*examples.inputs.values(), *examples.raw.values())):
             raise InvalidArgument(_TOO_MANY)
@@ -116,7 +109,7 @@ class Signature:
             inputs[LABELS], targets = _as_numbers(targets, np.dtype(np.int64), "the labels"), None
         block = self.arrange(inputs, targets, noun)
         labels = None if targets is None else self._like_training(targets, training_targets, place)
-        queries = Queries(block.inputs, labels, first=place.first, notes=place.notes)
+        queries = Block(block.inputs, labels, first=place.first, notes=place.notes)
         self._check_finite(queries, place)
         return queries
 

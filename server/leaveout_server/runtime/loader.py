@@ -5,15 +5,14 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import asdict
 
 from leaveout.v1.data_pb2 import ModelRef
 from leaveout.v1.model_service_pb2 import STATE_BUILDING, ModelInfo
 from leaveout.wire.errors import Aborted, Cancelled, DataLoss, InvalidArgument, NotFound, Unavailable
 from leaveout_server.passes.errors import OverBudget
-from leaveout_server.runtime.build import Builder, Served
+from leaveout_server.runtime.build import Served
 from leaveout_server.runtime.catalog import Catalog
-from leaveout_server.runtime.checkpoints import CacheCheckpoints, prefix_of
+from leaveout_server.runtime.checkpoints import CacheCheckpoints
 from leaveout_server.runtime.contents import Contents
 from leaveout_server.runtime.deletion import Deleter
 from leaveout_server.runtime.scheduler import BUILD_PATIENCE_SECONDS, Job, compute_thread
@@ -24,9 +23,9 @@ log = logging.getLogger(__name__)
 
 
 class Loader:
-    def __init__(self, catalog: Catalog, builder: Builder, deleter: Deleter) -> None:
-        self._catalog, self._builder, self._deleter = catalog, builder, deleter
-        self._store, self._loaded, self._metrics = catalog.store, catalog.loaded, builder.metrics
+    def __init__(self, catalog: Catalog, keep_versions: int | None) -> None:
+        self.catalog, self.deleter, self._builder = catalog, Deleter(catalog, keep_versions), catalog.builder
+        self._store, self._loaded, self._metrics = catalog.store, catalog.loaded, catalog.builder.metrics
         self._compute, self._io = compute_thread(), ThreadPoolExecutor(4, "leaveout-io")
         self._lock, self._closed = threading.Lock(), False
         self._jobs: dict[Key, Job[Served]] = {}
@@ -46,25 +45,24 @@ class Loader:
             raise Cancelled("the upload was cancelled")
         self._store.commit(key, upload)
         self._failed.discard(key)
-        self._catalog.note_refusal(key, None)
+        self.catalog.note_refusal(key, None)
         self.load(key, uploaded=True)
-        return self._catalog.info(key, info)
+        return self.catalog.info(key, info)
 
     def unfinished(self) -> set[Key]:
         """The versions that are not ready, except those whose build has failed here."""
-        building = {key for key in self._store.all_versions() if self._catalog.state(key) == STATE_BUILDING}
         self._failed -= {key for key in self._failed.copy() if not self._store.has(key)}
-        return building - self._failed
+        return {key for key in self._store.all_versions() if self.catalog.state(key) == STATE_BUILDING} - self._failed
 
     def resume(self, keys: Iterable[Key]) -> None:
         """Starts the builds that no live process is running."""
         for key in keys:
-            if key not in self._jobs and not self._catalog.cache.is_leased(prefix_of(key)):
+            if key not in self._jobs and not self.catalog.cache.is_leased(key.prefix):
                 self.load(key)
 
     def served(self, ref: ModelRef, wanted: Callable[[], bool]) -> Served:
         """The version on the device. Waits for it to be loaded or built."""
-        key = self._catalog.resolve(ref)
+        key = self.catalog.resolve(ref)
         if served := self._loaded.get(key):
             if self._store.has(key):
                 self._hits.inc()
@@ -78,7 +76,7 @@ class Loader:
                     raise Unavailable("the model is still loading")
             return job.future.result()
         except NotFound:
-            if self._catalog.resolve(ref) == key:
+            if self.catalog.resolve(ref) == key:
                 raise
         return self.served(ref, wanted)  # a newer version has just replaced it
 
@@ -96,8 +94,8 @@ class Loader:
                 self._jobs[key].wanted = lambda: self._still_wanted(key)
             first = self._store.ready_info(key) is None
             served = (None if first else self._loaded.get(key)) or self._build(key, first and uploaded)
-            if self._deleter.keep_versions and (first or uploaded):
-                self._compute.wait(self._io.submit(self._deleter.prune, key.name))
+            if self.deleter.keep_versions and (first or uploaded):
+                self._compute.wait(self._io.submit(self.deleter.prune, key.name))
             return served
         except DataLoss:
             self._failed.add(key)  # or upkeep would hash its damaged blob again in every period
@@ -114,9 +112,9 @@ class Loader:
         return True
 
     def _build(self, key: Key, new_upload: bool) -> Served:
-        contents = self._compute.wait(self._io.submit(self._catalog.contents, key))
-        checkpoints = CacheCheckpoints(self._catalog.cache, key, self._builder.device.torch, self._io, self._metrics)
-        self._deleter.used.add(key)
+        contents = self._compute.wait(self._io.submit(self.catalog.contents, key))
+        checkpoints = CacheCheckpoints(self.catalog.cache, key, self._builder.device.torch, self._io, self._metrics)
+        self.deleter.used.add(key)
         try:
             with checkpoints.building():
                 served = self._builder.build(key, contents, checkpoints, self._store.ready_info(key))
@@ -128,22 +126,22 @@ class Loader:
             self._compute.wait(self._io.submit(self._clean_up, key, new_upload, error))
             raise
         self._loaded.add(key, served)
-        self._deleter.used.add(key)  # again, as it may have been deleted and purged meanwhile
-        log.info("built" if checkpoints.computed else "loaded", extra={"fields": asdict(key)})
+        self.deleter.used.add(key)  # again, as it may have been deleted and purged meanwhile
+        log.info("built" if checkpoints.computed else "loaded", extra={"fields": vars(key)})
         return served
 
     def _clean_up(self, key: Key, new_upload: bool, error: Exception) -> None:
         if not isinstance(error, NotFound | Aborted | Unavailable):
             self._metrics.failed_builds.inc()
             self._failed.add(key)
-            log.warning("a build failed", extra={"fields": asdict(key) | {"error": type(error).__name__}})
+            log.warning("a build failed", extra={"fields": vars(key) | {"error": type(error).__name__}})
         # A new version that cannot be built is an upload that failed. One taken up after a restart is kept,
         # as the fault may be this server's smaller budget.
         if new_upload and isinstance(error, InvalidArgument | OverBudget):
-            self._catalog.note_refusal(key, error)
+            self.catalog.note_refusal(key, error)
             with suppress(NotFound):
                 self._store.delete([key])
-        self._deleter.purge_if_deleted(key)
+        self.deleter.purge_if_deleted(key)
 
     def close(self) -> None:
         self._closed = True

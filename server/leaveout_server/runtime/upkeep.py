@@ -3,8 +3,6 @@
 import logging
 import threading
 
-from leaveout_server.runtime.catalog import Catalog
-from leaveout_server.runtime.deletion import Deleter
 from leaveout_server.runtime.loader import Loader
 from leaveout_server.runtime.metrics import Metrics
 
@@ -14,8 +12,8 @@ log = logging.getLogger(__name__)
 
 
 class Upkeep:
-    def __init__(self, catalog: Catalog, loader: Loader, deleter: Deleter, metrics: Metrics) -> None:
-        self._catalog, self._loader, self._deleter, self._metrics = catalog, loader, deleter, metrics
+    def __init__(self, loader: Loader, metrics: Metrics) -> None:
+        self._loader, self._catalog, self._metrics = loader, loader.catalog, metrics
         self._stopping, self._unfinished = threading.Event(), loader.unfinished()
         self._measure()
         loader.resume(self._unfinished)
@@ -25,7 +23,7 @@ class Upkeep:
     def _run(self) -> None:
         while not self._stopping.wait(PERIOD_SECONDS):
             try:
-                self._deleter.follow_deletions()
+                self._loader.deleter.follow_deletions()
                 self._measure()
                 # The replica that took an upload has had a whole period to take the lease too.
                 before, self._unfinished = self._unfinished, self._loader.unfinished()

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections import UserDict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -154,20 +154,8 @@ def rows_in(blob: Blob, image: ImagePreparation) -> Rows:
     return replace(rows, inputs=inputs, raw=raw)
 
 
-class StoredTensors(Mapping[str, torch.Tensor]):
-    """Reads a tensor each time it is asked for, so that weights need not all be on the host at once."""
-
-    def __init__(self, arrays: Mapping[str, StoredArray]) -> None:
-        self._arrays = arrays
+class StoredTensors(UserDict[str, Any]):
+    """Holds StoredArrays and reads a tensor each time it is asked for, so that not all are on the host at once."""
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self._arrays[name].tensor()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._arrays
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
+        return self.data[name].tensor()

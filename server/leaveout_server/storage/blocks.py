@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from leaveout.wire.columns import Column
+from leaveout.wire.notes import RowNote
 from leaveout_server.passes.batches import Batch
 
 
@@ -19,6 +20,7 @@ class Block:
     targets: Column | None
     raw: Mapping[str, Column] = field(default_factory=dict)  # training rows as people have them
     first: int = 0  # the number that errors give to the first query
+    notes: Sequence[RowNote] = ()  # on how queries were prepared
 
     def __len__(self) -> int:
         return len(self.inputs[0])

@@ -50,23 +50,14 @@ class _Version:
 
 class Cache:
     def __init__(
-        self,
-        url: str | None,
-        on_fault: Callable[[str], None],
-        password: str | None = None,
-        disk: DiskCache | None = None,
-        *,
-        exists: Callable[[str], bool] = lambda prefix: True,
-        ranks: int = 1,
-        most_pending_bytes: int = 2**28,
+        self, redis: RedisCache | None, disk: DiskCache, exists: Callable[[str], bool], ranks: int, queue_bytes: int
     ) -> None:
         """`exists` says whether a prefix's version is still stored, and `ranks` how many processes cache each."""
-        self._redis = RedisCache(url, on_fault, password) if url else None
-        self._disk, self._exists, self._ranks = disk or DiskCache(), exists, ranks
+        self._redis, self._disk, self._exists, self._ranks = redis, disk, exists, ranks
         self._lock = threading.RLock()
         self._versions: defaultdict[str, _Version] = defaultdict(_Version)
         self._pending: dict[str, bytes] = {}
-        self._pending_bytes, self._most_pending_bytes = 0, most_pending_bytes
+        self._pending_bytes, self._most_pending_bytes = 0, queue_bytes
         self._changes: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._retry_at = 0.0
         self.is_up()  # learns Redis's capacity
@@ -227,18 +218,15 @@ class Cache:
         for prefix in self._disk.prefixes():
             self._follow_deletion(prefix)
         with self._lock:
-            overflowing = [prefix for prefix, version in self._versions.items() if version.local]
+            overflowing = {prefix: version for prefix, version in self._versions.items() if version.local}
         if overflowing and time.monotonic() >= self._retry_at and self.is_up():
-            for prefix in overflowing:
-                self._move_to_redis(prefix)
+            for prefix, version in overflowing.items():
+                self._move_to_redis(version)
                 self._follow_deletion(prefix)
 
-    def _move_to_redis(self, prefix: str) -> None:
+    def _move_to_redis(self, version: _Version) -> None:
         """Shares what the disk took while Redis was away or full, as long as nothing else waits."""
-        with self._lock:
-            version = self._versions.get(prefix) or _Version()
-            sizes = dict(version.local)
-        for name, size in sizes.items():
+        for name, size in version.local.copy().items():
             if not (self._redis and self._changes.empty() and self._fits_redis(version, size)):
                 return
             data = self._disk.get(name)

@@ -74,12 +74,10 @@ class DiskCache:
         try:
             limit = self._most_bytes or (shutil.disk_usage(self.parent).free + self.bytes) // 2
             if self.bytes + len(data) > limit:
-                others = [other for other in self.prefixes() if other != prefix]
-                freed = sum(file.size for other in others for file in self._versions[other].values())
-                if self.bytes - freed + len(data) > limit:
+                if sum(file.size for file in self._versions.get(prefix, {}).values()) + len(data) > limit:
                     return False
                 while self.bytes + len(data) > limit:
-                    self.drop(others.pop(0))
+                    self.drop(next(other for other in self.prefixes() if other != prefix))
             path = self._own_folder() / str(next(self._numbers))
             path.write_bytes(data)
         except OSError as error:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import redis
 import xxhash
 from redis.backoff import NoBackoff
-from redis.exceptions import ClusterError, LockError, RedisClusterException
+from redis.exceptions import ClusterError, RedisClusterException
 from redis.retry import Retry
 
 from leaveout.wire.errors import InvalidArgument
@@ -167,7 +167,7 @@ class RedisCache:
             # A lease that was flushed or evicted is taken again; at worst two replicas do the same work.
             while not returned.wait(LEASE_SECONDS / 4):
                 self._attempt(lambda _: lock.reacquire() if lock.owned() else lock.acquire(blocking=False))
-            self._attempt(lambda _: _release(lock))
+            self._attempt(lambda _: lock.owned() and lock.release())  # unless it has lapsed
 
         holder = threading.Thread(target=hold, name="leaveout-lease", daemon=True)
         holder.start()
@@ -215,8 +215,3 @@ def _unlink_chunks(client: Any, key: str, manifest: bytes) -> None:
         checksum, count = json.loads(manifest)
         for number in range(count):
             client.unlink(f"{key}#{checksum}:{number}")
-
-
-def _release(lock: Any) -> None:
-    with suppress(LockError):  # it had lapsed
-        lock.release()

@@ -20,13 +20,13 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from xxhash import xxh3_64_digest
 
-from leaveout.v1.model_service_pb2 import STATE_READY, ModelInfo, ModelSpec
+from leaveout.v1.model_service_pb2 import STATE_READY, ModelInfo, ModelSpec, Plan
 from leaveout.wire.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound
 from leaveout_server.storage.blob import Blob, damaged, is_intact, unreadable
 from leaveout_server.storage.files import locked, sync, write_atomically
@@ -45,6 +45,11 @@ log = logging.getLogger(__name__)
 class Key:
     name: str
     version: str
+
+    @property
+    def prefix(self) -> str:
+        """Of the names of its values in the cache."""
+        return f"{self.name}:{self.version}:"
 
     @staticmethod
     def of(name: str, spec: ModelSpec) -> "Key":
@@ -241,6 +246,13 @@ class Store:
                 raise self.not_found(key)
             write_atomically(self._folder(key) / "info.pb", _with_checksum(info.SerializeToString()))
 
+    def add_plan(self, key: Key, plan: Plan) -> None:
+        """To a ready version's info, unless a build or another replica has given it one meanwhile."""
+        with locked(self._lock):
+            if (info := self.ready_info(key)) and not info.HasField("plan"):
+                info.plan.CopyFrom(plan)
+                write_atomically(self._folder(key) / "info.pb", _with_checksum(info.SerializeToString()))
+
     def delete(self, keys: Iterable[Key]) -> None:
         with locked(self._lock):
             for key in keys:
@@ -278,7 +290,7 @@ class Store:
             except NotFound:
                 continue
             except Error:
-                log.warning("no blob is freed while a version's spec cannot be read", extra={"fields": asdict(key)})
+                log.warning("no blob is freed while a version's spec cannot be read", extra={"fields": vars(key)})
                 return None
         return used
 

@@ -18,6 +18,7 @@ from leaveout_server.backends.graph.sizes import per_axis
 from leaveout_server.backends.graph.vectorised import reduce
 
 Sizes = Sequence[int]
+Weight = Tensor | None  # a scale, shift or statistic that a norm may lack
 
 
 def _linear(run: Execution, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -96,7 +97,7 @@ def _rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool
     return F.leaky_relu(x, (lower + upper) / 2)
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
+def _affine(x: Tensor, weight: Weight, bias: Weight, trailing: int = 0) -> Tensor:
     """A norm's scale and shift. Written apart from the statistics, so that each row's gradient is one product."""
     spread = (..., *[None] * trailing)
     if weight is None:
@@ -105,28 +106,18 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 
 
 def _layer_norm(
-    x: Tensor,
-    shape: Sizes,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn: bool = True,
+    x: Tensor, shape: Sizes, weight: Weight = None, bias: Weight = None, eps: float = 1e-5, cudnn: bool = True
 ) -> Tensor:
     return _affine(F.layer_norm(x, shape, eps=eps), weight, bias)
 
 
-def _rms_norm(x: Tensor, shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+def _rms_norm(x: Tensor, shape: Sizes, weight: Weight = None, eps: float | None = None) -> Tensor:
     mean_square = x.square().mean(list(range(-len(shape), 0)), keepdim=True)
     return _affine(x * (mean_square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt(), weight, None)
 
 
 def _group_norm(
-    x: Tensor,
-    groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn: bool = True,
+    x: Tensor, groups: int, weight: Weight = None, bias: Weight = None, eps: float = 1e-5, cudnn: bool = True
 ) -> Tensor:
     grouped = x.reshape(len(x), groups, -1)
     normal = F.layer_norm(grouped, grouped.shape[-1:], eps=eps).reshape(x.shape)
@@ -135,10 +126,10 @@ def _group_norm(
 
 def _batch_norm(
     x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
+    weight: Weight,
+    bias: Weight,
+    mean: Weight,
+    variance: Weight,
     own_statistics: bool,
     momentum: float,
     eps: float,
