@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -83,14 +83,12 @@ class AsyncClient(_Twin):
         self._blocking = Client(*arguments, **options)
         self._threads = ThreadPoolExecutor(_MOST_CALLS, "leaveout-client")
 
-    async def _wrapped(self, found: Awaitable[Model]) -> AsyncModel:
-        return AsyncModel(await found, self._threads)
-
     async def register(self, name: str, model: Any, train: Any, **options: Any) -> AsyncModel:
-        return await self._wrapped(self._run(lambda: self._blocking.register(name, model, train, **options)))
+        found = await self._run(lambda: self._blocking.register(name, model, train, **options))
+        return AsyncModel(found, self._threads)
 
     async def model(self, name: str, version: str | None = None) -> AsyncModel:
-        return await self._wrapped(self._run(lambda: self._blocking.model(name, version)))
+        return AsyncModel(await self._run(lambda: self._blocking.model(name, version)), self._threads)
 
     estimate = _awaitable(Client.estimate)
     models = _awaitable(Client.models)

@@ -260,11 +260,11 @@ class Validation(_Result):
     groups: list[np.ndarray]
     predicted: np.ndarray
     actual: np.ndarray
-    method: str
-    correlation: float
-    slope: float
-    error: float
-    mark: str
+    method: str  # "refit" or "training"
+    correlation: float  # of the predicted and actual changes
+    slope: float  # the actual change for each unit predicted
+    error: float  # rms(actual − predicted) / rms(actual)
+    mark: str  # "good", "fair" or "poor"
     explanation: str
 
     def _title(self) -> str:

@@ -23,7 +23,7 @@ FRAME, LABELS = loans()
 QUERIES, QUERY_LABELS = loans(12, seed=1)
 QUERIES.iloc[:3, 1:3] = [["castle", 1e4], [np.nan, np.nan], ["boat", 0.5]]
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Found unknown categories", "ignore::leaveout.notes.NoteWarning", "error::leaveout.NotAtOptimumWarning"
+    "ignore:Found unknown categories", "ignore::leaveout.NoteWarning", "error::leaveout.NotAtOptimumWarning"
 )
 
 

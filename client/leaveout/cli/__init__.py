@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from leaveout.cli import ask, debug, models, serve
+from leaveout.cli import ask, models, serve
 from leaveout.wire.errors import Error
 
 
@@ -24,7 +24,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(serve.serve, serve.demo, models.register, models.models, models.delete, models.rows, ask.influence, ask.loo),
-        *(debug.suspects, debug.flip, debug.score_new, debug.validate, debug.report),
+        *(ask.suspects, ask.flip, ask.score_new, ask.validate, ask.report),
     ],
 )
 @click.version_option(package_name="leaveout")

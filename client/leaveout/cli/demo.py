@@ -44,31 +44,15 @@ def run(picture: Path) -> None:
     print("", format_table(title, columns), sep="\n")
 
     refitted = _fit(np.delete(x, hurting.rows, 0), np.delete(y, hurting.rows))
-    losses = [
-        effect.before[0],
-        effect.before[0] + effect.change[0],
-        -refitted.predict_log_proba(image)[0, truth],
-    ]
+    losses = [effect.before[0], effect.before[0] + effect.change[0], -refitted.predict_log_proba(image)[0, truth]]
     columns = {"": ["as trained", "leaveout predicts", "a real refit gives"], "loss": losses}
     print("", format_table(f"What if those {_SHOWN} were left out?", columns), sep="\n")
     print(f"The refitted model takes it for a {refitted.predict(image)[0]}.")
 
-    strips = [
-        ("The test digit", [(image[0], f"is a {truth}\ntaken for a {guess}")]),
-        *(
-            (
-                title,
-                [
-                    (x[row], f"row {row}: a {y[row]}\n{score:+.3f}")
-                    for row, score in zip(top.rows, top.scores, strict=True)
-                ],
-            )
-            for title, top in (
-                ("Training digits that hurt", hurting),
-                ("Training digits that helped", helping),
-            )
-        ),
-    ]
+    strips = [("The test digit", [(image[0], f"is a {truth}\ntaken for a {guess}")])]
+    for title, top in (("Training digits that hurt", hurting), ("Training digits that helped", helping)):
+        scored = zip(top.rows, top.scores, strict=True)
+        strips.append((title, [(x[row], f"row {row}: a {y[row]}\n{score:+.3f}") for row, score in scored]))
     _draw(strips).save(picture, "PNG")
     print(f"\nThe digits are drawn in {picture}.")
 

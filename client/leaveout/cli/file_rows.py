@@ -100,7 +100,7 @@ def _category_reader(categories: Categories) -> Convert:
 
 @dataclass
 class FileRows:
-    """`takes` is "text", "image" or "table"."""
+    """Reads a file or folder as chunks for a model that `takes` "text", "image" or "table"."""
 
     path: Path
     fields: Fields
@@ -149,7 +149,7 @@ class FileRows:
         ]
 
     def _check_points(self, name: str, cells: Sequence[str], places: Sequence[int]) -> None:
-        """Files with semicolons mostly come from places that write a thousand as 1.000."""
+        """Refuses numbers such as 1.000. Files with semicolons mostly come from places that write a thousand so."""
         dotted = [(cell, at) for cell, at in zip(cells, places, strict=True) if "." in cell]
         if dotted and all(_THOUSANDS.fullmatch(cell) for cell, _ in dotted):
             raise InvalidArgument(
@@ -194,11 +194,9 @@ class FileRows:
             row = int(match[1])
             if row < len(self._files):
                 return f"{match[0]} ({self._files[row]})"
-            return (
-                f"{match[0]} ({place_name(self.path)} {self._places[row]} of {self.path})"
-                if row < len(self._places)
-                else match[0]
-            )
+            if row < len(self._places):
+                return f"{match[0]} ({place_name(self.path)} {self._places[row]} of {self.path})"
+            return match[0]
 
         try:
             yield

@@ -47,30 +47,19 @@ def _show(infos: "list[ModelInfo]", as_json: bool) -> None:
 @option("--no-wait", is_flag=True, help="Return once the version is stored, while it builds.")
 @_as_json
 @with_client
-def register(
-    client: "Client",
-    name: str,
-    model: str,
-    train: Path,
-    fields: Fields,
-    classes: str | None,
-    parameters: tuple[str, ...],
-    no_wait: bool,
-    as_json: bool,
-    **options: Any,
-) -> None:
+def register(client: "Client", name: str, model: str, train: Path, fields: Fields, **options: Any) -> None:
     """Register the Hugging Face folder or hub name MODEL, with its training rows, as NAME."""
     client.models()  # a wrong address or token should show before a long load
     from leaveout.cli import pretrained
     from leaveout.cli.file_rows import FileRows, label_reader
     from leaveout.data.images import image_files
 
+    as_json, no_wait, classes = map(options.pop, ("as_json", "no_wait", "classes"))
     module, own = pretrained.load(model)
     takes, generative, labels = "image" if "images" in own else "text", token_task(own["loss"]).generative, None
     if train.is_dir() != (takes == "image"):
-        raise click.UsageError(
-            f"the model takes {'a folder of images' if takes == 'image' else 'a file of texts'} as --train"
-        )
+        wanted = "a folder of images" if takes == "image" else "a file of texts"
+        raise click.UsageError(f"the model takes {wanted} as --train")
     if takes == "text" and not generative and not fields.label:
         raise click.UsageError("the model is a classifier, so name the file's column of labels with --label")
     if generative and fields.label:
@@ -82,7 +71,7 @@ def register(
         labels = [label.strip() for label in classes.split(",")] if classes else labels
     rows = FileRows(train, fields, takes, label_reader(labels, numbered=takes == "text"))
     with rows.located("training row"):
-        options |= own | {"classes": labels, "parameters": parameters or None, "wait": not no_wait}
+        options |= own | {"classes": labels, "parameters": options["parameters"] or None, "wait": not no_wait}
         _show([client.register(name, module, rows.stream(), **options).info], as_json)
 
 

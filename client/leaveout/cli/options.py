@@ -106,11 +106,8 @@ with_measure = option(
 
 def _ids(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str] | None:
     try:
-        return (
-            [key for text in given for key in next(csv.reader([text], skipinitialspace=True, strict=True))]
-            if given
-            else None
-        )
+        ids = [key for text in given for key in next(csv.reader([text], skipinitialspace=True, strict=True))]
+        return ids if given else None
     except csv.Error:
         raise click.BadParameter("list ids with commas, and put one that has a comma in double quotes") from None
 

@@ -52,7 +52,7 @@ def _csv_cells(values: Any) -> list[Any]:
 
 
 def show_notes(notes: Iterable[str]) -> None:
-    """On standard error, for an answer that goes to a file."""
+    """Prints the notes on standard error, for an answer that goes to a file."""
     from leaveout.display.tables import note_lines
 
     for line in note_lines(list(dict.fromkeys(notes))):

@@ -86,7 +86,7 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
 
 
 def _with_adapters_labels(config: Any, loader: Any, name: str) -> Any:
-    """An adapter's head may have other labels than its base. Without a config beside it, its shape counts them."""
+    """The config with the adapter's labels: from the config beside it, or else counted by its head's shape."""
     if transformers.utils.cached_file(name, "config.json", _raise_exceptions_for_missing_entries=False):
         return transformers.AutoConfig.from_pretrained(name, **_SAFELY)
     marked = copy.deepcopy(config)

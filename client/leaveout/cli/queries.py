@@ -42,7 +42,7 @@ class Queries:
 
     @contextmanager
     def read(self, model: "Model", fields: Fields) -> Iterator[Any]:
-        """None if there are none."""
+        """Gives the queries, or None if there are none."""
         if self.path and (self.given or self.targets):
             raise click.UsageError("choose either --queries, or --query with its --target")
         if self.path:

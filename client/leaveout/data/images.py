@@ -103,7 +103,7 @@ def _file(picture: Any, row: int, place: Place) -> bytes:
 
 
 def _check_transform(folder: Any, paths: Sequence[Path], images: ImagePreparation) -> None:
-    """A folder's files are read without its transform. Unless that is random, it must be what `images` says."""
+    """Refuses a transform that is neither random nor what `images` says, as the files are read without it."""
     from leaveout.wire.preparation.images import ImagePreparer
 
     preparer = ImagePreparer(images, IMAGE)

@@ -82,9 +82,7 @@ class Spool:
         self.shape = (len(self) + len(array), *map(max, self.shape[1:], array.shape[1:]))
         self.dtype = np.result_type(self.dtype, array.dtype)
         texts = Texts.from_strings(array) if array.dtype.kind == "O" else None
-        self._pieces.append(
-            [self._file.write(part) for part in ([array] if texts is None else [texts.data, texts.ends])]
-        )
+        self._pieces.append(list(map(self._file.write, [array] if texts is None else [texts.data, texts.ends])))
         self._starts.append(len(self))
 
     def __getitem__(self, which: Any) -> np.ndarray:
@@ -121,14 +119,10 @@ def concatenate(
     inputs = {name: Spool(file, x, fillers.get(name), f"the input {name!r}") for name, x in first.inputs.items()}
     raw = {name: Spool(file, x, "" if name == CHAT else None, repr(name)) for name, x in first.raw.items()}
     targets = None if first.targets is None else Spool(file, first.targets, IGNORED if fillers else None, "the target")
-    indexes, count = list[Any](), 0
+    fields, indexes, count = (inputs.keys(), raw.keys(), targets is None), list[Any](), 0
     with progress_bar("reading", 0, unit=" rows") as bar:
         for rows in itertools.chain([first, second], rest):
-            if (rows.inputs.keys(), rows.raw.keys(), rows.targets is None) != (
-                inputs.keys(),
-                raw.keys(),
-                targets is None,
-            ):
+            if (rows.inputs.keys(), rows.raw.keys(), rows.targets is None) != fields:
                 raise InvalidArgument(f"training row {count} has other fields than the rows before it")
             for spools, columns in ((inputs, rows.inputs), (raw, rows.raw)):
                 for name, column in columns.items():

@@ -47,7 +47,7 @@ def side_by_side(parts: Iterable[str]) -> str:
 
 
 def _picture(value: Any) -> bytes | None:
-    """A thumbnail as it is; and floats shaped like a picture, stretched to their own range."""
+    """The value as a PNG if it is a thumbnail, or an array shaped like a picture, stretched to its own range."""
     if isinstance(value, bytes):
         return value
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "fu":
@@ -109,7 +109,7 @@ def rows(columns: Mapping[str, Any]) -> str:
 
 
 def scatter(x: np.ndarray, y: np.ndarray, x_name: str, y_name: str) -> str:
-    """Both axes have one scale, so perfect agreement lies on the diagonal."""
+    """An SVG scatter plot. Both axes have one scale, so perfect agreement lies on the diagonal."""
     reach, step = 1.05 * float(np.abs([x, y]).max()) or 1.0, max(1, len(x) // 2000)
     half, left, right = _PLOT / 2, _MARGIN, _MARGIN + _PLOT
     points = "".join(

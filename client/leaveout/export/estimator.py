@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import sklearn
 from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, Ridge
-from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils.class_weight import compute_class_weight
 
 from leaveout.arguments import RegisterOptions
@@ -40,7 +39,7 @@ def _check(estimator: Any, rows: Rows) -> None:
 
 
 def _setting(estimator: Any, name: str, default: Any) -> Any:
-    """Settings come and go between releases of scikit-learn, by way of the value "deprecated"."""
+    """The setting, or `default` if this release of scikit-learn lacks it or gives it as "deprecated"."""
     value = getattr(estimator, name, default)
     return default if isinstance(value, str) and value == "deprecated" else value
 
@@ -100,15 +99,6 @@ def _regressor(estimator: Any, rows: Rows, weights: np.ndarray | None) -> Export
     solver = pb.Solver(averaged=loss == pb.LOSS_NAME_POISSON and bool(l2))
     spec = pb.ModelSpec(loss=pb.Loss(name=loss), penalty=pb.Penalty(l2={"coef": l2}), solver=solver)
     return Exported(spec, {}, rows, weights)
-
-
-def split_pipeline(estimator: Any) -> tuple[Pipeline | None, Any]:
-    """A Pipeline's steps before its last, or None if it has none; and that last step."""
-    steps = []
-    while isinstance(estimator, Pipeline):
-        steps += [step for _, step in estimator.steps[:-1] if step not in (None, "passthrough")]
-        estimator = estimator.steps[-1][1]
-    return make_pipeline(*steps) if steps else None, estimator
 
 
 def export_estimator(model: Any, rows: Rows, weights: np.ndarray | None, options: RegisterOptions) -> Exported:

@@ -42,9 +42,8 @@ def check_fitted_rows(estimator: Any, exported: Exported, sample_weights: np.nda
         refits.append(_outputs(_refit(estimator, x[order], labels[order], own_weights, attempt), x))
         gap = min(np.linalg.norm(outputs - other) for other in refits)
         scatter = max(np.linalg.norm(refits[0] - other) for other in refits)
-        if gap <= _SCATTER * scatter + 1e-4 * np.linalg.norm(outputs - outputs.mean(0)) + 1e-9 * np.linalg.norm(
-            outputs
-        ):
+        rounding = 1e-4 * np.linalg.norm(outputs - outputs.mean(0)) + 1e-9 * np.linalg.norm(outputs)
+        if gap <= _SCATTER * scatter + rounding:
             return
     raise InvalidArgument(
         f"the {type(estimator).__name__} was not fitted on these rows: fitting it on them moves its outputs by "
@@ -88,7 +87,7 @@ def _is_stationary(estimator: Any, exported: Exported, x: Any, y: np.ndarray, ou
 
 
 def _is_large(gradient: np.ndarray, by_chance: np.ndarray) -> bool:
-    """With many rows, even a forgotten weight can leave a gradient below `tol`."""
+    """Whether it is over a tenth of its chance size. With many rows, a forgotten weight can leave it below `tol`."""
     return bool(np.linalg.norm(gradient) > 0.1 * np.linalg.norm(by_chance))
 
 

@@ -70,7 +70,7 @@ def export_function(exported: Exported, function: Function, what: str, outputs: 
 
 
 def _pin_lengths_unless_free(exported: Exported, program: torch.export.ExportedProgram, inputs: int) -> None:
-    """A function that was traced for one length, or that branches on it, holds the model to that length."""
+    """Holds the model to one length, if the function was traced for that length only or branches on it."""
     shape = [node for node in program.graph.nodes if node.op == "placeholder"][-inputs].meta["val"].shape
     symbols = [getattr(getattr(shape[axis], "node", None), "expr", None) for axis in exported.varying]
     if any(

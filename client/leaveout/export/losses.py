@@ -51,7 +51,7 @@ def add_loss(exported: Exported, loss: str | Function | None) -> None:
 
 
 def _token_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
-    """For logits whose first axis follows the row's length, and so cannot be the classes."""
+    """Cross-entropy with the classes last, for logits whose first axis follows the row's length."""
     return F.cross_entropy(outputs.mT, targets)
 
 

@@ -1,25 +1,31 @@
 """The steps before a scikit-learn Pipeline's last, as a stored description."""
 
+import itertools
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from sklearn import preprocessing
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
-from sklearn.pipeline import Pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 
+from leaveout.data.chunks import Stream
 from leaveout.data.frames import is_empty
+from leaveout.data.spool import concatenate
+from leaveout.data.tables import TableReader, table_cells
+from leaveout.export.training_rows import NOUN, TrainingRows, prepare_rows
 from leaveout.v1 import preparation_pb2 as pb
 from leaveout.wire import tensors
 from leaveout.wire.columns import Column, objects
 from leaveout.wire.errors import InvalidArgument, first_line
 from leaveout.wire.preparation.base import Place
-from leaveout.wire.preparation.table import as_text
+from leaveout.wire.preparation.table import TablePreparer, as_text
+from leaveout.wire.rows import ONLY_INPUT, Rows
 
-REMEDY = """Register its last step on the transformed rows instead:
+_REMEDY = """Register its last step on the transformed rows instead:
     features = pipeline[:-1].transform(x)
     client.register(name, pipeline[-1], (features, y))"""
 _SCALERS = (
@@ -28,6 +34,44 @@ _SCALERS = (
     preprocessing.MaxAbsScaler,
     preprocessing.RobustScaler,
 )
+
+
+def split_pipeline(estimator: Any) -> tuple[Pipeline | None, Any]:
+    """A Pipeline's steps before its last, or None if it has none; and that last step."""
+    steps = []
+    while isinstance(estimator, Pipeline):
+        steps += [step for _, step in estimator.steps[:-1] if step not in (None, "passthrough")]
+        estimator = estimator.steps[-1][1]
+    return make_pipeline(*steps) if steps else None, estimator
+
+
+def for_pipeline(steps: Pipeline, train: Any) -> TrainingRows:
+    """Describes the steps before the estimator, and prepares the rows as described, checking each against them."""
+    names, chunks = _column_names(steps), iter(TableReader().stream(train).chunks)
+    first = next(chunks, None)
+    if first is None or hasattr(first.inputs, "tocsr"):
+        raise InvalidArgument(f"a pipeline needs its rows as a data frame or a dense array. {_REMEDY}")
+    found = table_cells(first.inputs, names, ())
+    columns = [pb.TableColumn(name=name, text=name in found and found[name].dtype.kind == "O") for name in names]
+    preparation = pb.Preparation(table=_describe(steps, columns))
+    preparer = TablePreparer(preparation.table)
+
+    def checked(rows: Rows, place: Place, given: Any) -> Rows:
+        prepared = prepare_rows(rows, place, preparer)
+        if isinstance(given, Mapping):
+            import pandas
+
+            given = pandas.DataFrame(given).fillna(np.nan)
+        _check_output(steps, given, prepared.inputs[ONLY_INPUT], place)
+        # A chunk in which a text column is all empty looks like numbers.
+        texts = [column.name for column in preparation.table.columns if column.text]
+        blank = {name: np.full(len(rows), "", object) for name in texts if rows.raw[name].dtype.kind != "O"}
+        return replace(prepared, raw={**rows.raw, **blank})
+
+    reader = TableReader(preparation, columns=names)
+    reader.rows_at_once = preparer.rows_at_once
+    pieces = reader.read(Stream(itertools.chain([first], chunks)), NOUN)
+    return TrainingRows(concatenate(itertools.starmap(checked, pieces)), preparation)
 
 
 @dataclass(eq=False)
@@ -67,19 +111,19 @@ def _passes(step: Any) -> bool:
     return step in (None, "passthrough") or (type(step) is preprocessing.FunctionTransformer and step.func is None)
 
 
-def column_names(steps: Pipeline) -> list[str]:
-    """Those that the steps were fitted on. It first refuses any step that cannot be stored."""
+def _column_names(steps: Pipeline) -> list[str]:
+    """The columns that the steps were fitted on. It first refuses any step that cannot be stored."""
     for step in _leaves(steps):
         if type(step) not in (*_SCALERS, SimpleImputer, preprocessing.OneHotEncoder, ColumnTransformer):
-            raise InvalidArgument(f"the pipeline's {type(step).__name__} cannot be stored as data. {REMEDY}")
+            raise InvalidArgument(f"the pipeline's {type(step).__name__} cannot be stored as data. {_REMEDY}")
         if not hasattr(step, "n_features_in_"):
             raise InvalidArgument("the pipeline is not fitted; call fit() first")
     first = next(step for _, step in steps.steps if step not in (None, "passthrough"))
     return list(map(str, getattr(first, "feature_names_in_", [f"x{at}" for at in range(first.n_features_in_)])))
 
 
-def describe_pipeline(steps: Pipeline, columns: Sequence[pb.TableColumn]) -> pb.TablePreparation:
-    """Only the columns that reach the model are kept."""
+def _describe(steps: Pipeline, columns: Sequence[pb.TableColumn]) -> pb.TablePreparation:
+    """The steps as data, with only the columns that reach the model."""
     given = [_Column(column.text, column.name) for column in columns]
     outputs, used = _through(steps, given), set[_Column]()
     for output in outputs:
@@ -179,7 +223,7 @@ def _one_hot(encoder: Any, at: int, column: _Column) -> list[_Column]:
     return column.then(pb.TableStep(one_hot=step), count=int(slots.max()) + 1)
 
 
-def check_output(steps: Pipeline, given: Any, found: Column, place: Place) -> None:
+def _check_output(steps: Pipeline, given: Any, found: Column, place: Place) -> None:
     """Compares what the description made of some rows with what the pipeline itself makes."""
     if hasattr(given, "columns") and hasattr(steps, "feature_names_in_"):
         given = given[[name for name in steps.feature_names_in_ if name in given.columns]]
@@ -199,4 +243,4 @@ def check_output(steps: Pipeline, given: Any, found: Column, place: Place) -> No
             if notes
             else "as when a column tells '', None and NaN apart"
         )
-        raise place.error(row, f"comes out of the pipeline unlike its stored description: {cause}. {REMEDY}")
+        raise place.error(row, f"comes out of the pipeline unlike its stored description: {cause}. {_REMEDY}")

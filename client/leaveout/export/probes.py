@@ -57,15 +57,13 @@ class Probe:
 
     @classmethod
     def near(cls, outputs: Tensor, targets: np.ndarray) -> "Probe":
-        """Between a real row's outputs and 0, and so within any range that the loss needs."""
-        shares = torch.rand(len(targets), *outputs.shape[1:], generator=_seeded(), device="cpu")
-        made = outputs.detach() * (0.2 + 0.8 * shares).to(outputs)
+        """Random outputs between a real row's and 0, and so within any range that the loss needs."""
+        made = outputs.detach() * (0.2 + 0.8 * _uniform(len(targets), outputs)).to(outputs)
         return cls(made, targets_like(targets, made))
 
     @classmethod
     def wide(cls, outputs: Tensor, targets: np.ndarray, reach: float) -> "Probe":
-        shares = torch.rand(len(targets), *outputs.shape[1:], generator=_seeded(), device="cpu")
-        made = (reach * (2 * shares - 1)).to(outputs)
+        made = (reach * (2 * _uniform(len(targets), outputs) - 1)).to(outputs)
         return cls(made, targets_like(targets, made))
 
     def __len__(self) -> int:
@@ -78,7 +76,7 @@ class Probe:
         return self[[*range(len(self))] * 2]
 
     def result(self, loss: Function) -> Tensor | None:
-        """None if the loss fails on them."""
+        """The loss of these rows as one batch, or None if it fails on them."""
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             return loss(self.outputs.clone(), self.targets.clone()).double()
         return None
@@ -96,13 +94,13 @@ class Probe:
         yield from ([row, row + 1] for row in range(min(len(self) - 1, 2 * _SPREAD_ROWS)))
 
     def agree(self, found: float | np.ndarray, expected: float | np.ndarray, size: float = 0) -> bool:
-        """Up to the rounding of terms of that `size`."""
+        """Whether they are equal, up to the rounding of terms of that `size`."""
         slack = 30 * max(torch.finfo(self.outputs.dtype).eps, torch.finfo(torch.float32).eps)
         return np.allclose(found, expected, slack, slack * size, equal_nan=True)
 
 
-def _seeded() -> torch.Generator:
-    return torch.Generator().manual_seed(0)
+def _uniform(count: int, outputs: Tensor) -> Tensor:
+    return torch.rand(count, *outputs.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def equal_built_in(loss: Function, outputs: Tensor, targets: np.ndarray) -> str | None:

@@ -50,15 +50,10 @@ class Registration:
         def shape_of(x: Any) -> Tensor:
             return Tensor(shape=x.shape, dtype=tensors.dtype_code(str(x.dtype).removeprefix("torch.")))
 
-        rows = self._exported.rows
-        return pb.EstimateModelRequest(
-            spec=self.spec,
-            weights={name: shape_of(weight) for name, weight in self._exported.weights.items()},
-            rows=Examples(
-                inputs={name: shape_of(array) for name, array in rows.inputs.items()},
-                targets=None if rows.targets is None else shape_of(rows.targets),
-            ),
-        )
+        rows, held = self._exported.rows, self._exported.weights
+        inputs, weights = ({name: shape_of(x) for name, x in own.items()} for own in (rows.inputs, held))
+        examples = Examples(inputs=inputs, targets=None if rows.targets is None else shape_of(rows.targets))
+        return pb.EstimateModelRequest(spec=self.spec, weights=weights, rows=examples)
 
     def add(self, read: Callable[[], bytes]) -> str:
         data = read()
@@ -97,14 +92,14 @@ def prepare(model: Any, train: Any, **named: Any) -> Registration:
         raise InvalidArgument("`measures` must map names to functions")
     if is_instance(model, "sklearn.base", "BaseEstimator"):
         from leaveout.export.estimator import export_estimator as export
-        from leaveout.export.estimator import split_pipeline
+        from leaveout.export.pipeline import for_pipeline, split_pipeline
 
         if any(x is not None for x in (options.loss, options.l2, options.batch_size)):
             raise InvalidArgument("an estimator supplies its own loss and l2, and takes no batch_size; leave them out")
         if any(x is not None for x in (options.tokenizer, options.max_length, options.images, options.classes)):
             raise InvalidArgument("tokenizer, max_length, images and classes are for torch modules; leave them out")
         steps, model = split_pipeline(model)
-        training = training_rows.for_pipeline(steps, train) if steps else training_rows.for_estimator(model, train)
+        training = for_pipeline(steps, train) if steps else training_rows.for_estimator(model, train)
     elif is_instance(model, "torch.nn", "Module"):
         from leaveout.export.module import export_module as export
 
@@ -153,16 +148,12 @@ def _save(named: Mapping[str, Any]) -> bytes:
     from safetensors.torch import save
 
     # Copies, because safetensors refuses tensors that share memory.
-    return save(
-        {
-            name: torch.as_tensor(x, device="cpu").clone(memory_format=torch.contiguous_format)
-            for name, x in named.items()
-        }
-    )
+    on_cpu = ((name, torch.as_tensor(x, device="cpu")) for name, x in named.items())
+    return save({name: x.clone(memory_format=torch.contiguous_format) for name, x in on_cpu})
 
 
 def _weight_blobs(exported: Exported) -> Iterator[Callable[[], bytes]]:
-    """Frozen weights get blobs of their own, which versions that differ in the rest can share."""
+    """Groups the weights into blobs. Frozen ones get their own, which versions that differ in the rest can share."""
     scored = set(exported.spec.parameters)
     for names in (sorted(exported.weights.keys() - scored), sorted(scored)):
         group: dict[str, Any] = {}

@@ -14,7 +14,7 @@ PROBES = ("Hello, world! It's 12.50 at the Café.", " two  spaces\nand a line")
 
 
 def text_config(config: Any) -> Any:
-    """A model of text and pictures keeps its language model's settings apart."""
+    """The language model's config, which a model of text and pictures keeps apart."""
     return getattr(config, "text_config", None) or config
 
 

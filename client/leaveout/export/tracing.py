@@ -44,7 +44,7 @@ _detach.register_fake(torch.empty_like)
 def _gaussian_nll_loss(
     mean: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
-    """PyTorch's own branches on the variance's values."""
+    """`F.gaussian_nll_loss` without its branch on the variance's values, which cannot be traced."""
     variance = var if isinstance(var, Tensor) else torch.full_like(mean, var)
     variance = variance[..., None] if variance.ndim < mean.ndim else variance
     variance = variance + (variance.clamp_min(eps) - variance).detach()
@@ -104,7 +104,7 @@ def plain_torch() -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """torch.export's warnings are about its own internals, and a failure becomes our error."""
+    """Silences torch.export. Its warnings are about its own internals, and a failure becomes our error."""
     logger = logging.getLogger("torch")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
@@ -116,7 +116,7 @@ def _quietly() -> Iterator[None]:
 
 
 def trace(module: nn.Module, inputs: Sequence[Tensor], dynamic: Sequence[dict[int, Any]], what: str) -> ExportedProgram:
-    """The result's weights are named "inner." and then as in `module`. It changes no tensor in place."""
+    """Exports it with no in-place operators. The weights are named "inner." and then as in `module`."""
     try:
         with _quietly():
             shapes = (list(dynamic),) if any(dynamic) else None
@@ -208,7 +208,7 @@ def differ(found: Tensor, expected: Tensor, floor: float = 0.0) -> bool:
 
 
 def gradients(result: Tensor, ends: Sequence[Tensor]) -> list[Tensor]:
-    """Of one fixed mixture of `result`'s elements."""
+    """The gradients in `ends` of one fixed weighted sum of `result`'s elements."""
     mixture = torch.arange(1, result.numel() + 1, device=result.device).sin().reshape(result.shape).to(result.dtype)
     if not result.requires_grad:
         return [torch.zeros_like(end) for end in ends]

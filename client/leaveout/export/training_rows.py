@@ -2,19 +2,17 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from leaveout.arguments import RegisterOptions
-from leaveout.data.chunks import Stream
 from leaveout.data.reader import Reader
 from leaveout.data.readers import reader_for
 from leaveout.data.spool import concatenate
-from leaveout.data.tables import TableReader, table_cells
-from leaveout.v1.preparation_pb2 import Preparation, TableColumn
+from leaveout.v1.preparation_pb2 import Preparation
 from leaveout.wire import tensors
 from leaveout.wire.columns import Pixels
 from leaveout.wire.errors import InvalidArgument
@@ -23,7 +21,7 @@ from leaveout.wire.preparation.base import Place, Preparer
 from leaveout.wire.rows import IDS, IMAGE, MASK, ONLY_INPUT, TYPES, Rows
 from leaveout.wire.tasks import token_task
 
-_NOUN = "training row"
+NOUN = "training row"
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class TrainingRows:
 
 def for_estimator(estimator: Any, train: Any) -> TrainingRows:
     reader = Reader(columns=[str(name) for name in getattr(estimator, "feature_names_in_", ())])
-    return TrainingRows(concatenate(_with_floats(rows) for rows, _, _ in reader.read(train, _NOUN)))
+    return TrainingRows(concatenate(_with_floats(rows) for rows, _, _ in reader.read(train, NOUN)))
 
 
 def _with_floats(rows: Rows) -> Rows:
@@ -45,42 +43,10 @@ def _with_floats(rows: Rows) -> Rows:
     return replace(rows, inputs=inputs)
 
 
-def for_pipeline(steps: Any, train: Any) -> TrainingRows:
-    """`steps` is the pipeline without its estimator."""
-    from leaveout.export import pipeline
-    from leaveout.wire.preparation.table import TablePreparer
-
-    names, chunks = pipeline.column_names(steps), iter(TableReader().stream(train).chunks)
-    first = next(chunks, None)
-    if first is None or hasattr(first.inputs, "tocsr"):
-        raise InvalidArgument(f"a pipeline needs its rows as a data frame or a dense array. {pipeline.REMEDY}")
-    found = table_cells(first.inputs, names, ())
-    columns = [TableColumn(name=name, text=name in found and found[name].dtype.kind == "O") for name in names]
-    preparation = Preparation(table=pipeline.describe_pipeline(steps, columns))
-    preparer = TablePreparer(preparation.table)
-
-    def checked(rows: Rows, place: Place, given: Any) -> Rows:
-        prepared = _prepared(rows, place, preparer)
-        if isinstance(given, Mapping):
-            import pandas
-
-            given = pandas.DataFrame(given).fillna(np.nan)
-        pipeline.check_output(steps, given, prepared.inputs[ONLY_INPUT], place)
-        # A chunk in which a text column is all empty looks like numbers.
-        texts = [column.name for column in preparation.table.columns if column.text]
-        blank = {name: np.full(len(rows), "", object) for name in texts if rows.raw[name].dtype.kind != "O"}
-        return replace(prepared, raw={**rows.raw, **blank})
-
-    reader = TableReader(preparation, columns=names)
-    reader.rows_at_once = preparer.rows_at_once
-    pieces = reader.read(Stream(itertools.chain([first], chunks)), _NOUN)
-    return TrainingRows(concatenate(itertools.starmap(checked, pieces)), preparation)
-
-
 def for_module(module: Any, train: Any, options: RegisterOptions) -> TrainingRows:
     config, keywords, images = getattr(module, "config", None), _keywords(module), options.images
     task = token_task(options.loss, getattr(config, "is_encoder_decoder", False))
-    preparation, definition, fillers, sees_padding = Preparation(), b"", {}, False
+    takes, preparation, definition, fillers, sees_padding = keywords or (), Preparation(), b"", {}, False
     preparer: Preparer | None = None
     if options.tokenizer is not None and images is not None:
         raise InvalidArgument("a model takes either `tokenizer` or `images`, not both")
@@ -92,7 +58,7 @@ def for_module(module: Any, train: Any, options: RegisterOptions) -> TrainingRow
         description, definition = describe_tokenizer(tokenizer, config, options.max_length, task.labels_are_input)
         preparation.text.CopyFrom(description)
         offered = [IDS, MASK] + [TYPES] * (TYPES in getattr(tokenizer, "model_input_names", [TYPES]))
-        names = [name for name in offered if name in (keywords or ())] if IDS in (keywords or ()) else [ONLY_INPUT]
+        names = [name for name in offered if name in takes] if IDS in takes else [ONLY_INPUT]
         preparer = TextPreparer(preparation.text, definition, names, task.loss)
         fillers = preparer.fillers
         idle, per_token = idle_sides(module, preparer.probe(PROBES[0]), fillers)
@@ -107,9 +73,7 @@ def for_module(module: Any, train: Any, options: RegisterOptions) -> TrainingRow
         from leaveout.wire.preparation.images import ImagePreparer
 
         preparation.image.CopyFrom(describe_images(images))
-        preparer = ImagePreparer(
-            preparation.image, "pixel_values" if "pixel_values" in (keywords or ()) else ONLY_INPUT
-        )
+        preparer = ImagePreparer(preparation.image, "pixel_values" if "pixel_values" in takes else ONLY_INPUT)
 
     listed = None if options.classes is None else _checked_classes(options.classes)
     reader = reader_for(preparation, keywords=keywords, task=task, class_names=_own_class_names(listed, config))
@@ -118,9 +82,9 @@ def for_module(module: Any, train: Any, options: RegisterOptions) -> TrainingRow
     def prepared(rows: Rows, place: Place, _: Any) -> Rows:
         if images is not None and not rows.raw:
             raise InvalidArgument("with `images`, pass files or uint8 pixels; these rows are already floats")
-        return _prepared(rows, place, preparer) if preparer and rows.raw else rows
+        return prepare_rows(rows, place, preparer) if preparer and rows.raw else rows
 
-    pieces = itertools.starmap(prepared, reader.read(source, _NOUN))
+    pieces = itertools.starmap(prepared, reader.read(source, NOUN))
     rows = concatenate(pieces, fillers, preparation.text.pad_left, task.labels_are_input)
     if sees_padding:
         preparation.text.width = next(iter(rows.inputs.values())).shape[1]
@@ -130,7 +94,7 @@ def for_module(module: Any, train: Any, options: RegisterOptions) -> TrainingRow
         check_training_numbers(rows.targets[:], names)
     labels = np.array(names) if names and worded else None if names else listed
     if labels is not None and rows.targets is not None:
-        rows = replace(rows, targets=tensors.class_numbers(rows.targets[:], labels.tolist(), _NOUN))
+        rows = replace(rows, targets=tensors.class_numbers(rows.targets[:], labels.tolist(), NOUN))
     return TrainingRows(rows, preparation, definition, labels, names)
 
 
@@ -160,7 +124,7 @@ def _own_class_names(listed: np.ndarray | None, config: Any) -> list[str]:
     return names if len(set(names)) == len(names) > 1 and names[0] != "LABEL_0" else []
 
 
-def _prepared(rows: Rows, place: Place, preparer: Preparer) -> Rows:
+def prepare_rows(rows: Rows, place: Place, preparer: Preparer) -> Rows:
     inputs, targets = preparer.apply({name: column[:] for name, column in rows.raw.items()}, place)
     pictures = isinstance(next(iter(inputs.values())), Pixels)  # which are their own record
     return replace(

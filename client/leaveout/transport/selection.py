@@ -61,7 +61,7 @@ class Selector:
         self._count, self._recent = count, deque[np.ndarray](maxlen=_REMEMBERED_RESULTS)
 
     def remember(self, ids: np.ndarray) -> None:
-        """A result's ids lose their mark in a data frame or in JSON, and are then known by their values."""
+        """Keeps a result's ids, to know them by value once a data frame or JSON has dropped their `Ids` type."""
         if isinstance(ids, Ids) and len(ids) <= _MOST_REMEMBERED_IDS:
             self._recent.append(np.array(ids))
 

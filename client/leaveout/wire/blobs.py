@@ -30,7 +30,7 @@ def pack(rows: Rows, which: slice) -> dict[str, np.ndarray]:
 
 
 def unpack(named: Mapping[str, np.ndarray], image: ImagePreparation) -> Rows:
-    """Trusts nothing about the arrays."""
+    """The rows in a blob. It comes from a caller, so every type and shape is checked."""
     inputs, raw, absent = dict[str, Column](), dict[str, Column](), np.zeros(0, bool)
     for key, array in named.items():
         kind, _, name = key.partition("/")

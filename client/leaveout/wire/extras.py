@@ -18,5 +18,5 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """A library that has not been imported cannot have made the value."""
+    """`isinstance` without importing the library: one that has not been imported cannot have made the value."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

@@ -48,6 +48,6 @@ def ambiguous_numbers(classes: Sequence[object]) -> InvalidArgument:
 
 
 def check_training_numbers(targets: np.ndarray, classes: Sequence[object]) -> None:
-    """Numbers are positions, so they are refused if every one of them could as well be a name."""
+    """Refuses numeric targets, which count as positions, if every one of them could as well be a class's name."""
     if targets.ndim == 1 and np.isin(targets, named_numbers(classes)).all():
         raise ambiguous_numbers(classes)

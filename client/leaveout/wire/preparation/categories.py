@@ -75,7 +75,7 @@ def _identity(text: str) -> Hashable:
 
 
 def _month(field: str) -> int:
-    """0 if it is none."""
+    """The month's number from 1, or 0 if the field is no month."""
     if field.isdigit():
         return int(field) * (int(field) <= 12)
     return next((number for number, name in enumerate(_MONTHS, 1) if name.startswith(field)), 0)

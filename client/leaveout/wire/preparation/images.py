@@ -26,7 +26,7 @@ _THUMBNAIL = 96
 
 
 def png(given: Any, longest: int | None = None) -> bytes:
-    """From a file, a Pillow image, or uint8 [height, width] or [height, width, channels]."""
+    """A PNG file's bytes, from a file, a Pillow image, or uint8 [height, width] or [height, width, channels]."""
     picture, file = _opened(given).copy(), io.BytesIO()
     if longest:
         picture.thumbnail((longest, longest))

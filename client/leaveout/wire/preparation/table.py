@@ -100,7 +100,7 @@ class TablePreparer:
 
 
 def _checked(values: np.ndarray, name: str, categories: Categories | None, place: Place) -> np.ndarray:
-    """A column of text has `categories`."""
+    """The column as strings if it has `categories`, and else as float64. Cells of the other type are refused."""
     if values.ndim != 1 or isinstance(values[0], bytes):
         raise InvalidArgument(f"the column {name!r} must have one number or string for each row")
     if categories and (values.dtype.kind == "O" or categories.has_numbers):
@@ -159,7 +159,7 @@ def _compiled(step: pb.TableStep, origin: _Origin) -> tuple[_Step, list[_Origin]
 
 
 def _rounded(value: Any) -> Any:
-    """A fraction is the same category in float32, in float64 and as a spreadsheet prints it."""
+    """Rounds a fraction to float32, so that it is one category in either type and as a spreadsheet prints it."""
     return np.float32(value) if isinstance(value, float) and abs(value) < 2**16 and value % 1 else value
 
 

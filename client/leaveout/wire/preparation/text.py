@@ -107,7 +107,7 @@ class TextPreparer:
         return inputs, None if labels is None else padded(labels, IGNORED, width, left)
 
     def _labels(self, texts: Sequence[str], place: Place) -> list[np.ndarray]:
-        """An encoder-decoder's, with the special tokens of the target language."""
+        """An encoder-decoder's labels, with the special tokens of the target language."""
         description = self._description
         if not description.HasField("label_tokens"):
             return [np.array(own.ids) for own in self._encode(texts, place)]
@@ -139,7 +139,7 @@ class TextPreparer:
 
 
 def _counted(encoding: Any, parts: Sequence[str]) -> np.ndarray:
-    """The parts are tokenised as one text, as in training, and a token belongs to the part in which it ends."""
+    """Labels for the tokens that end in every second part. The parts are tokenised as one text, as in training."""
     ends = np.cumsum([len(part) for part in parts])
     last = np.array([end for _, end in encoding.offsets])
     # A token that the tokenizer adds, such as a closing one, has no offsets, and follows the one before it.
