@@ -25,7 +25,7 @@ def values(count, prefix="m:1:"):
 
 
 def flush(cache):
-    cache.drop("nothing:0:")
+    cache.drop("nothing:0:").result()
 
 
 def write(cache, wanted):
@@ -89,7 +89,7 @@ def test_a_cluster_is_recognised_by_a_user_without_info(tmp_path, opened, caplog
         write(opened(url), wanted)
         assert kept(opened(url), wanted) == list(wanted)
         assert all(node.client.dbsize() for node in nodes) and not files(tmp_path)
-        assert opened(url).drop("m:1:") and not any(node.client.dbsize() for node in nodes)
+        assert opened(url).drop("m:1:").result() and not any(node.client.dbsize() for node in nodes)
 
         write(blind := opened(without(nodes, "-cluster")), wanted)
         assert kept(blind, wanted) == list(wanted)
@@ -110,7 +110,7 @@ def test_a_version_that_outgrows_redis_overflows_to_disk(tmp_path, redis, opened
     assert 60 < len(files(tmp_path)) < 85
     (note,) = cache.notes("m:1:")
     assert "disk" in note and caplog.messages == [note] and cache.notes("other:1:") == []
-    assert cache.drop("m:1:") and not files(tmp_path) and not redis.client.dbsize()
+    assert cache.drop("m:1:").result() and not files(tmp_path) and not redis.client.dbsize()
 
 
 def test_values_that_a_redis_of_unknown_size_loses_settle_on_disk(redis, opened):
@@ -168,7 +168,7 @@ def test_a_deletion_is_not_undone_by_writes_that_were_waiting(tmp_path, redis, o
     assert all(cache.put(name, data) for name, data in wanted.items())
     stored.remove("m:2:")  # by another replica, which has already swept Redis
     redis.client.client_unpause()
-    assert cache.drop("m:1:")
+    assert cache.drop("m:1:").result()
     assert not redis.client.dbsize() and not files(tmp_path) and not kept(cache, wanted)
 
 

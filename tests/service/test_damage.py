@@ -18,7 +18,7 @@ from leaveout_server.storage import blob
 from leaveout_server.storage.store import Store
 from oracle import assert_close
 from samples import WORKED_ROWS, Constant, regression
-from servers import asked_in_json, metric, serving
+from servers import asked_in_json, metric, serving, wait_until
 
 X, Y = regression(3000)
 QUERIES, WEIGHTS = (X[:2], Y[:2]), 1 + np.arange(3000) % 2
@@ -208,3 +208,17 @@ def test_a_call_whose_version_is_deleted_under_it_may_be_tried_again(tmp_path, m
             asked_in_json(server.address, "GetRows", {"model": {"name": "m"}, "rows": {"rows": [1]}})
         assert caught.value.code() is grpc.StatusCode.ABORTED
         assert client.models() == []
+
+
+def test_upkeep_does_not_hash_an_unfinished_versions_damaged_blob_again_and_again(tmp_path, monkeypatch):
+    with serving(tmp_path) as (_, client):
+        client.register("m", Constant(), WORKED_ROWS, loss="mse")
+    next(tmp_path.glob("models/m/*/info.pb")).unlink()
+    for path in tmp_path.glob("blobs/*"):
+        path.write_bytes(b"damaged")
+    rounds, before = [], blob._verified_checksums.cache_info().misses
+    monkeypatch.setattr("leaveout_server.runtime.upkeep.PERIOD_SECONDS", 0.02)
+    monkeypatch.setattr(Store, "deleted", lambda _: rounds.append(1) or [])
+    with serving(tmp_path):
+        wait_until(lambda: len(rounds) > 10)
+    assert blob._verified_checksums.cache_info().misses - before == 1

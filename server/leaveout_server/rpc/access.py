@@ -3,7 +3,7 @@
 import hmac
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -26,9 +26,12 @@ class Tokens:
         return bool(self._writers or self._readers)
 
     def check(self, offered: str, method: str) -> None:
-        if not self or _among(offered, self._writers):
+        def among(credentials: list[bytes]) -> bool:
+            return sum(hmac.compare_digest(offered.encode(), known) for known in credentials) > 0
+
+        if not self or among(self._writers):
             return
-        if not _among(offered, self._readers):
+        if not among(self._readers):
             raise errors.Unauthenticated("the token is missing or wrong; send 'authorization: Bearer TOKEN'")
         if method in _WRITES:
             raise errors.PermissionDenied(f"the token is read-only, and {method} needs one that may write")
@@ -44,10 +47,6 @@ def _credentials(tokens: str | None) -> list[bytes]:
             "a token travels in a header, so it must be printable ASCII; separate several by commas"
         )
     return found
-
-
-def _among(offered: str, credentials: Sequence[bytes]) -> bool:
-    return sum(hmac.compare_digest(offered.encode(), known) for known in credentials) > 0
 
 
 @dataclass(eq=False)

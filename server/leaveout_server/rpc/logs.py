@@ -7,11 +7,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 
-def trace_of(error: BaseException) -> list[str]:
-    """Where it was raised. Its message is left out, as that may quote a row."""
-    return [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in traceback.extract_tb(error.__traceback__)]
-
-
 class _Lines(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
@@ -23,8 +18,9 @@ class _Lines(logging.Formatter):
         own = record.name.startswith("leaveout") or not record.exc_info
         message = record.getMessage() if own else f"{record.name} failed"
         fields: dict[str, Any] = dict(getattr(record, "fields", {}))
-        if record.exc_info and record.exc_info[1]:
-            fields |= {"error": type(record.exc_info[1]).__name__, "trace": trace_of(record.exc_info[1])}
+        if record.exc_info and (error := record.exc_info[1]):  # its message is left out, as that may quote a row
+            trace = [f"{at.filename}:{at.lineno} in {at.name}" for at in traceback.extract_tb(error.__traceback__)]
+            fields |= {"error": type(error).__name__, "trace": trace}
         if self._as_json:
             return json.dumps({"time": time, "level": record.levelname.lower(), "message": message, **fields})
         return " ".join([time, record.levelname, message, *(f"{name}={value}" for name, value in fields.items())])

@@ -146,8 +146,7 @@ class Server:
         self.metrics_address: str | None = None
         with ExitStack() as stack:
             self.metrics.ranks.set(world.size if world else 1)
-            if leader := Leader(world) if world else None:
-                stack.callback(leader.close)
+            leader = stack.enter_context(closing(Leader(world))) if world else None
             store, loaded = Store(config.store), LoadedVersions(self.device, self.metrics)
             builder = Builder(self.device, self.metrics, loaded.make_room, leader)
             catalog = Catalog(store, _open_cache(config, store, self.metrics, stack), loaded, builder)

@@ -41,10 +41,8 @@ class CacheCheckpoints:
                 self._release()
 
     def _take_lease(self) -> None:
-        compute = compute_thread()
         while (release := self._offload("cache_write", lambda: self._cache.lease(self._prefix))) is None:
-            compute.sleep(_LEASE_POLL_SECONDS)
-            compute.pause("waiting for another replica's build")
+            compute_thread().sleep(_LEASE_POLL_SECONDS, "waiting for another replica's build")
         self._release = release
 
     def _offload(self, stage: str, action: Callable[[], T]) -> T:
@@ -71,7 +69,6 @@ class CacheCheckpoints:
         # When too much is waiting to be written, an answer goes on without keeping its value, and a build slows down.
         while not self._cache.put(self._prefix + name, data) and compute_thread().patience:
             compute_thread().sleep(_ROOM_POLL_SECONDS)
-            compute_thread().pause()
 
     def drop(self, name: str) -> None:
         self.in_use.discard(self._prefix + name)
@@ -83,4 +80,4 @@ class CacheCheckpoints:
 
     def tidy(self) -> None:
         """Frees what was dropped, and what belonged to a preconditioner that has since been replaced."""
-        self._cache.tidy(self._prefix, frozenset(self.in_use))
+        self._cache.drop(self._prefix, frozenset(self.in_use))

@@ -33,7 +33,7 @@ class Deleter:
         """Frees its device memory and cache. If Redis is down, the store keeps a note for `follow_deletions`."""
         if not self._store.has(key):
             self._catalog.loaded.remove(key)
-            if self._catalog.cache.drop(key.prefix):
+            if self._catalog.cache.drop(key.prefix).result():
                 self.used.discard(key)
                 self._store.forget(key)
 

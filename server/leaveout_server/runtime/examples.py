@@ -150,8 +150,6 @@ class Signature:
             return targets
         if targets[0].size == math.prod(known.shape[1:]):
             targets = targets.reshape(-1, *known.shape[1:])
-        if known.dtype.kind == "f":
-            return targets if targets.dtype.kind == "f" else targets.astype(np.float64)
         cast = _exactly(targets, known.dtype)
         return targets if cast is None else cast
 
@@ -179,6 +177,9 @@ def _check_length(spec: Input, length: int, seen: dict[int, int]) -> None:
 
 
 def _exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """The array as that type, or None if a value would change. Floats stay as precise as they came."""
+    if dtype.kind == "f":
+        return array if array.dtype.kind == "f" else array.astype(np.float64)
     with np.errstate(invalid="ignore"):
         cast = array.astype(dtype, copy=False)
     return cast if cast is array or (cast == array).all() else None
@@ -187,9 +188,6 @@ def _exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
 def _as_numbers(array: np.ndarray, dtype: np.dtype, what: str) -> np.ndarray:
     if array.dtype.kind == "O":
         raise InvalidArgument(f"{what} is text, but the model takes numbers")
-    if dtype.kind == "f":
-        return array if array.dtype.kind == "f" else array.astype(np.float64)
-    cast = _exactly(array, dtype)
-    if cast is None:
+    if (cast := _exactly(array, dtype)) is None:
         raise InvalidArgument(f"{what} must hold whole numbers that fit {dtype}")
     return cast

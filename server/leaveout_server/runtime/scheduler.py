@@ -89,10 +89,12 @@ class ComputeThread:
         self._loop.switch()
         return future.result()
 
-    def sleep(self, seconds: float) -> None:
+    def sleep(self, seconds: float, stage: str = "") -> None:
+        """Lets other jobs run for that long. Like `pause`, it raises if the job is no longer wanted."""
         rested = Future[None]()
         threading.Timer(seconds, rested.set_result, [None]).start()
         self.wait(rested)
+        self.pause(stage)
 
     def enqueue(self, job: Job[Any]) -> None:
         with self._changed:

@@ -131,10 +131,8 @@ def _array(blob: Blob, base: int, dtype: str, shape: list[int], data_offsets: li
     element, (start, stop) = getattr(torch, _DTYPES[dtype]), data_offsets
     if len(shape) > _MOST_AXES or not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, stop)):
         raise ValueError("a shape or an offset is out of range")
-    if (
-        math.prod(filter(None, shape)) >= 2**59
-        or not start + math.prod(shape) * element.itemsize == stop <= blob.size - base
-    ):
+    end = start + math.prod(shape) * element.itemsize
+    if math.prod(filter(None, shape)) >= 2**59 or not end == stop <= blob.size - base:
         raise ValueError("a tensor's shape does not match its bytes")
     return StoredArray(blob, base + start, tuple(shape), element)
 

@@ -59,7 +59,7 @@ def _verified_checksums(file: _File) -> np.ndarray:
 
 
 def is_intact(path: Path) -> bool:
-    """Reads the whole file again, as damage need not change its size or its time."""
+    """Whether the file matches its digest. It is read again, as damage need not change its size or its time."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == path.name
@@ -75,9 +75,8 @@ class Blob:
         with self._reading():
             status = path.stat()
             self.size = status.st_size
-            self._checksums = _verified_checksums(
-                _File(path, (path.name, status.st_ino, self.size, status.st_mtime_ns))
-            )
+            identity = path.name, status.st_ino, self.size, status.st_mtime_ns
+            self._checksums = _verified_checksums(_File(path, identity))
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -100,20 +100,15 @@ class Cache:
             self._pending[name] = data
             self._pending_bytes += len(data)
             version = self._versions[prefix_in(name)]
-            version.forget(name)
+            version.forget(name)  # so that an earlier value does not count against the new one
             version.place(name, len(data), self._fits_redis(version, len(data)))
         self._later(lambda: self._write(name))
         return True
 
-    def drop(self, prefix: str) -> bool:
-        """Removes a version's values, and says whether Redis's have gone too."""
-        self._forget(prefix, ())
-        return self._later(lambda: self._remove(prefix, ())).result()
-
-    def tidy(self, prefix: str, keep: Collection[str]) -> None:
-        """Removes a version's other values, without waiting."""
+    def drop(self, prefix: str, keep: Collection[str] = ()) -> Future[bool]:
+        """Removes a version's values but for `keep`, without waiting. The result says whether Redis's have gone too."""
         self._forget(prefix, keep)
-        self._later(lambda: self._remove(prefix, keep))
+        return self._later(lambda: self._remove(prefix, keep))
 
     def is_leased(self, name: str) -> bool:
         return bool(self._redis and self._redis.is_leased(name))
@@ -161,13 +156,10 @@ class Cache:
     def _make_changes(self) -> None:
         upkeep_at = time.monotonic() + _UPKEEP_SECONDS
         while True:
-            if time.monotonic() >= upkeep_at:
-                self._later(self._upkeep)
-                upkeep_at = time.monotonic() + _UPKEEP_SECONDS
             try:
-                queued = self._changes.get(timeout=_UPKEEP_SECONDS)
+                queued = self._changes.get(timeout=max(0, upkeep_at - time.monotonic()))
             except queue.Empty:
-                continue
+                queued, upkeep_at = (self._upkeep, Future()), time.monotonic() + _UPKEEP_SECONDS
             if queued is None:
                 return
             change, done = queued

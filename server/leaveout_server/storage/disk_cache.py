@@ -120,7 +120,7 @@ class DiskCache:
 
 
 def _default_parent() -> Path:
-    """/tmp is often memory."""
+    """TMPDIR if it is set, or else /var/tmp, as /tmp is often in memory."""
     on_disk = not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK | os.X_OK)
     return Path("/var/tmp" if on_disk else tempfile.gettempdir())
 
@@ -141,7 +141,7 @@ def _lock(folder: Path, stack: ExitStack, mode: int) -> None:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """A container that is killed takes the watchdog with it. A folder in use is locked before it has any file."""
+    """Removes unlocked folders with files, which a killed container leaves. One in use is locked before it has any."""
     for folder in parent.glob(f"{_FOLDER_PREFIX}*"):
         with suppress(OSError), ExitStack() as stack:
             _lock(folder, stack, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -154,13 +154,12 @@ class RedisCache:
         It lapses if this process dies or hangs. Without Redis nothing can be shared, so everyone has the right.
         """
 
-        def take(client: Any) -> tuple[Any, bool]:
+        def take(client: Any) -> Any:
             lock = client.lock(f"leaveout-lease:{name}", LEASE_SECONDS, thread_local=False)
-            return lock, lock.acquire(blocking=False)
+            return lock.acquire(blocking=False) and lock
 
-        lock, taken = self._attempt(take) or (None, True)
-        if not taken or lock is None:
-            return (lambda: None) if taken else None
+        if not (lock := self._attempt(take)):
+            return None if lock is False else lambda: None
         returned = threading.Event()
 
         def hold() -> None:

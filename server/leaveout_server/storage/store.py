@@ -99,11 +99,8 @@ class Store:
         return shutil.disk_usage(self._blobs)
 
     def blob(self, digest: str, upload: Upload | None = None) -> Blob:
-        def in_use() -> bool:
-            used = self._used_blobs()
-            return used is None or digest in used
-
-        return Blob(upload.path(digest) if upload else self._blobs / digest, in_use)
+        path = upload.path(digest) if upload else self._blobs / digest
+        return Blob(path, in_use=lambda: (used := self._used_blobs()) is None or digest in used)
 
     def missing(self, digests: Iterable[str]) -> list[str]:
         """The digests whose blobs are absent or damaged."""

@@ -13,12 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leaveout.wire.errors import InvalidArgument
-from leaveout_server.backends.graph.execution import Execution, Window
+from leaveout_server.backends.graph.execution import Execution, Weight, Window
 from leaveout_server.backends.graph.sizes import per_axis
 from leaveout_server.backends.graph.vectorised import reduce
 
 Sizes = Sequence[int]
-Weight = Tensor | None  # a scale, shift or statistic that a norm may lack
 
 
 def _linear(run: Execution, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

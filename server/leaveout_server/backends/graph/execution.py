@@ -9,6 +9,7 @@ from torch import Tensor
 
 from leaveout.wire.errors import InvalidArgument
 
+Weight = Tensor | None  # one that a layer or a loss may lack, such as a bias
 _CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 

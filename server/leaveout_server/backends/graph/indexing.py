@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leaveout_server.backends.graph.execution import Execution
+from leaveout_server.backends.graph.execution import Execution, Weight
 from leaveout_server.backends.graph.vectorised import reduce
 
 aten = torch.ops.aten
@@ -100,7 +100,7 @@ def _likelihood(
     run: Execution,
     log_chances: Tensor,
     target: Tensor,
-    weight: Tensor | None = None,
+    weight: Weight = None,
     reduction: int = 1,
     ignored: int = -100,
     smoothing: float = 0.0,
@@ -133,7 +133,7 @@ def _multi_margin(
     target: Tensor,
     p: float = 1,
     margin: float = 1,
-    weight: Tensor | None = None,
+    weight: Weight = None,
     reduction: int = 1,
 ) -> Tensor:
     own = _one_hot(run, target, x.shape[-1])

@@ -81,14 +81,8 @@ _RAGGED = "masked_select nonzero"
 # It makes as many pieces as a tensor's value says, before any limit can be checked.
 _REFUSED = "aten.tensor_split.tensor_indices_or_sections"
 
-ATEN = frozenset(
-    " ".join(
-        (
-            *(_ELEMENTWISE, _LOGIC, _ACTIVATIONS, _REDUCTIONS, _SHAPES, _FACTORIES),
-            *(_PRODUCTS, _LAYERS, _LOSSES, _SPECTRA, _COMPLEX, _RARER, _RAGGED),
-        )
-    ).split()
-)
+_COMMON = _ELEMENTWISE, _LOGIC, _ACTIVATIONS, _REDUCTIONS, _SHAPES, _FACTORIES, _PRODUCTS, _LAYERS, _LOSSES
+ATEN = frozenset(name for group in (*_COMMON, _SPECTRA, _COMPLEX, _RARER, _RAGGED) for name in group.split())
 
 
 def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
