@@ -82,7 +82,7 @@ def test_a_full_redis_makes_room_for_new_versions(tmp_path, redis, opened, polic
     assert all(redis.client.ttl(key) != -1 for key in redis.client.keys("*"))
 
 
-def test_a_cluster_is_recognised_by_a_user_without_info(tmp_path, opened, caplog):
+def test_a_cluster_is_recognised_by_a_user_without_info(tmp_path, opened, caplog, monkeypatch):
     wanted = values(60)
     with cluster(tmp_path) as nodes:
         url = without(nodes, "-@dangerous")
@@ -91,6 +91,8 @@ def test_a_cluster_is_recognised_by_a_user_without_info(tmp_path, opened, caplog
         assert all(node.client.dbsize() for node in nodes) and not files(tmp_path)
         assert opened(url).drop("m:1:").result() and not any(node.client.dbsize() for node in nodes)
 
+        # Or a retry may put a value on the one node that it knows, where the next back-off hides it.
+        monkeypatch.setattr(redis_cache, "_BACKOFF_SECONDS", 60)
         write(blind := opened(without(nodes, "-cluster")), wanted)
         assert kept(blind, wanted) == list(wanted)
         assert "needs the right to CLUSTER SLOTS" in caplog.text
