@@ -26,7 +26,7 @@ _MARKS = {"good": (0.8, 2.0), "fair": (0.4, 4.0)}
 
 
 @dataclass(frozen=True)
-class Plan:
+class ValidationOptions:
     """A caller's settings for a validation. None leaves one to the server."""
 
     groups: int | None
@@ -84,10 +84,13 @@ def _after_training(
     return (values(theta) - control for theta in training.without(torch.stack(list(groups))))
 
 
-def validate(engine: Engine, choice: MeasureChoice, queries: Rows | None, plan: Plan) -> Validation:
+def validate(engine: Engine, choice: MeasureChoice, queries: Rows | None, options: ValidationOptions) -> Validation:
     fit, rows = engine.fit, engine.fit.objective.rows
     question, removable = _question(engine, choice, queries)
-    count, size = plan.groups or _GROUPS, plan.group_size or math.ceil(len(rows) * (0.01 if fit.at_optimum else 0.1))
+    count, size = (
+        options.groups or _GROUPS,
+        options.group_size or math.ceil(len(rows) * (0.01 if fit.at_optimum else 0.1)),
+    )
     if not 3 <= count <= _MOST_GROUPS or question.count > _MOST_QUERIES:
         raise InvalidArgument(f"validation takes 3 to {_MOST_GROUPS} groups, and up to {_MOST_QUERIES:,} queries")
     if size >= len(removable):
@@ -95,7 +98,7 @@ def validate(engine: Engine, choice: MeasureChoice, queries: Rows | None, plan: 
     random = np.random.default_rng(0)
     groups = [torch.from_numpy(np.sort(random.choice(removable.numpy(), size, replace=False))) for _ in range(count)]
 
-    training = None if fit.at_optimum else Training(fit.objective, plan.steps, count)
+    training = None if fit.at_optimum else Training(fit.objective, options.steps, count)
     trained = _after_training(engine, question, training, groups) if training else None
     lines = []
     for done, group in enumerate(groups):

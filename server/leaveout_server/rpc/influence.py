@@ -21,7 +21,7 @@ from leaveout_server.analysis.leave_one_out import as_model_outputs, leave_one_o
 from leaveout_server.analysis.new_rows import score_new
 from leaveout_server.analysis.question import Question, RunningMean
 from leaveout_server.analysis.suspects import find_suspects
-from leaveout_server.analysis.validation import Plan, Validation, validate
+from leaveout_server.analysis.validation import ValidationOptions, Validation, validate
 from leaveout_server.rpc import requests
 from leaveout_server.rpc.calls import Calls
 from leaveout_server.rpc.responses import Responses, pieces
@@ -172,12 +172,12 @@ class InfluenceService(InfluenceServiceServicer):
             yield pb.ScoreNewRowsResponse(response=response)
 
     def Validate(self, request: pb.ValidateRequest, context: ServicerContext) -> Iterator[pb.ValidateResponse]:
-        plan = Plan(*(requests.positive(request, field) for field in ("groups", "group_size", "steps")))
+        options = ValidationOptions(*(requests.positive(request, field) for field in ("groups", "group_size", "steps")))
         served = self._loader.served(request.model, context.is_active)
         choice, block = requests.measure_choice(request.measure), requests.queries(request, served)
 
         def work() -> Validation:
-            return validate(served.engine, choice, served.rows_of(block) if block else None, plan)
+            return validate(served.engine, choice, served.rows_of(block) if block else None, options)
 
         found = yield from self._calls.long("validate", work, context, pb.ValidateResponse)
         provenance = Responses(served, packed=False, notes=block.notes if block else ()).provenance(found.measure)
