@@ -168,3 +168,16 @@ ARCHITECTURES = {
     "GPT-2": gpt2,
     "BERT": bert,
 }
+
+
+class ScaledGradient(torch.autograd.Function):
+    """The identity, with a gradient that an exported graph would not have."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.factor * gradient, None

@@ -16,7 +16,7 @@ from leaveout.v1.graph_pb2 import Argument, ArgumentList, Graph, Node
 from leaveout.wire import tensors
 from leaveout_server.backends.graph import guard, limits, sizes
 from leaveout_server.backends.graph.execution import Execution
-from leaveout_server.backends.graph.network import GraphNetwork, run_checked
+from leaveout_server.backends.graph.network import GraphNetwork, run_rows
 from leaveout_server.backends.graph.program import Program
 from leaveout_server.passes.batches import Batch
 
@@ -61,7 +61,7 @@ class Built:
     def run(self, rows=None, program=None):
         rows = ones(1, 2) if rows is None else rows
         batch = Batch([rows], None, ones(len(rows)), torch.arange(len(rows)), "row")
-        return run_checked(program or self.program(), Execution(), self.weights, batch, [rows])
+        return run_rows(program or self.program(), Execution(), self.weights, batch, [rows])
 
 
 def built(write):

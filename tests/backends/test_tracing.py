@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-from architectures import Custom, labelled, padded, vectors
+from architectures import Custom, ScaledGradient, labelled, padded, vectors
 from leaveout import InvalidArgument
 from oracle import Oracle, assert_close, next_token_loss
 
@@ -93,20 +93,13 @@ def test_a_trained_adapter_on_a_half_precision_llama(client, dtype):
     assert_close(model.scores(train), Oracle(module, train, next_token_loss).scores(train, damping=0.1), 1e-4)
 
 
-class SlightlyWrong(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 0.97 * gradient
-
-
 @pytest.mark.parametrize("first", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("step", "message"),
-    [(SlightlyWrong.apply, "gradient of 'first.weight'"), (lambda x: x + x.mean(0) / 20, "depend on the other rows")],
+    [
+        (lambda x: ScaledGradient.apply(x, 0.97), "gradient of 'first.weight'"),
+        (lambda x: x + x.mean(0) / 20, "depend on the other rows"),
+    ],
 )
 def test_half_precision_hides_no_fault(client, first, step, message):
     parts = {"first": nn.Linear(4, 5).to(first), "last": nn.Linear(5, 3).bfloat16()}

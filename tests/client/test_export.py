@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import leaveout
-from architectures import bert
+from architectures import ScaledGradient, bert
 from oracle import Oracle, assert_close
 from samples import classification, mlp
 
@@ -24,16 +24,6 @@ class Wrapped(nn.Module):
 
     def forward(self, x):
         return self.step(self, x)
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 def stopped(m, x):
@@ -84,7 +74,7 @@ def test_ordinary_habits_equal_the_oracle(client, forward):
     ("forward", "message"),
     [
         (lambda m, x: m.second(m.first(x) if x.sum() > -99 else x), "cannot be exported.*torch.where"),
-        (lambda m, x: m.second(Reversed.apply(m.first(x))), "gradient of 'first.weight'.*autograd.Function"),
+        (lambda m, x: m.second(ScaledGradient.apply(m.first(x), -1)), "gradient of 'first.weight'.*autograd.Function"),
         (lambda m, x: m.second(m.first(x - x.mean(0))), "depend on the other rows"),
         (lambda m, x: m.second(F.dropout(m.first(x))), "random in evaluation mode"),
         (lambda m, x: (m.second(m.first(x)), x), "returns tuple; wrap it"),

@@ -11,7 +11,7 @@ from leaveout import Error
 from leaveout.v1.graph_pb2 import Argument, ArgumentList, Graph, Node
 from leaveout_server.backends.graph import arguments, operators, program
 from leaveout_server.backends.graph.execution import Execution
-from leaveout_server.backends.graph.network import GraphNetwork, run_checked
+from leaveout_server.backends.graph.network import GraphNetwork, run_rows
 from leaveout_server.passes.batches import Batch
 
 SHAPES = [
@@ -113,7 +113,7 @@ def run(graph, rows):
     batch = Batch([torch.ones(rows, 2, 2)], None, torch.ones(rows), torch.arange(rows), "row")
     theta = network.theta.requires_grad_()
     try:
-        outputs = run_checked(compiled, Execution(), network.at(theta).weights, batch, batch.inputs)
+        outputs = run_rows(compiled, Execution(), network.at(theta).weights, batch, batch.inputs)
     except torch.OutOfMemoryError:  # how the guard asks for a smaller batch
         assert rows > 1
         return

@@ -10,6 +10,8 @@ from leaveout_server.analysis.engine import Engine
 from leaveout_server.curvature.fit import Fit
 from leaveout_server.solvers.lbfgs import Problems, minimise
 
+Precondition = Callable[[Tensor, Tensor], Tensor]  # takes vectors, and which problem each is for
+
 NO_MINIMUM = "the refit did not converge; without these rows the objective may have no minimum, so add a penalty"
 NO_SOLUTION = "conjugate gradients did not converge on the Newton step; raise the damping"
 REFIT_TOLERANCE = 1e-9
@@ -67,12 +69,7 @@ def _along(directions: Tensor, gains: Tensor, vectors: Tensor) -> Tensor:
 
 
 def refit(
-    engine: Engine,
-    removed: Tensor,
-    losses: Tensor,
-    gradients: Tensor,
-    precondition: Callable[[Tensor, Tensor], Tensor],
-    tolerance: float,
+    engine: Engine, removed: Tensor, losses: Tensor, gradients: Tensor, precondition: Precondition, tolerance: float
 ) -> tuple[Tensor, Tensor]:
     """Minimises the objective without each line of `removed`. Returns the steps, and which converged.
 

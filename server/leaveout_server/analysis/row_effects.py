@@ -1,6 +1,5 @@
 """What the two ways of leaving out single rows share: their result, and refitting row by row."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from leaveout_server.analysis.engine import Engine
 from leaveout_server.analysis.influence import marked, to_host
-from leaveout_server.analysis.removal import refit
+from leaveout_server.analysis.removal import Precondition, refit
 from leaveout_server.passes.batches import Batch
 from leaveout_server.solvers.lbfgs import HISTORY
 
@@ -60,7 +59,7 @@ def refit_each(
     chosen: Tensor,
     outputs: Tensor,
     gradients: Tensor,
-    precondition: Callable[[Tensor, Tensor], Tensor],
+    precondition: Precondition,
     tolerance: float,
 ) -> tuple[Tensor, Tensor]:
     """Refits without each of a batch's rows at the positions `chosen`. Returns the steps, and which converged."""

@@ -21,19 +21,17 @@ class Model(NamedTuple):
     sums: Sums | None
 
 
+class Placement(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    budget: int  # for one run's memory
+
+
 class Backend(Protocol):
     name: str
 
     def check(self, spec: ModelSpec, weights: Collection[str]) -> None:
         """Refuses what it could not load, without running anything."""
 
-    def load(
-        self,
-        spec: ModelSpec,
-        stored: Mapping[str, Tensor],
-        dtype: torch.dtype,
-        device: torch.device,
-        budget: int,
-        batch_rows: int,
-    ) -> Model:
-        """`budget` bounds one run's memory, and `batch_rows` is how many rows the loss took at once."""
+    def load(self, spec: ModelSpec, stored: Mapping[str, Tensor], on: Placement, batch_rows: int) -> Model:
+        """`batch_rows` is how many rows the loss took at once."""

@@ -21,7 +21,7 @@ from leaveout_server.analysis.leave_one_out import as_model_outputs, leave_one_o
 from leaveout_server.analysis.new_rows import score_new
 from leaveout_server.analysis.question import Question, RunningMean
 from leaveout_server.analysis.suspects import find_suspects
-from leaveout_server.analysis.validation import ValidationOptions, Validation, validate
+from leaveout_server.analysis.validation import Validation, ValidationOptions, validate
 from leaveout_server.rpc import requests
 from leaveout_server.rpc.calls import Calls
 from leaveout_server.rpc.responses import Responses, pieces

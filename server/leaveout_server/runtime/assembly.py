@@ -13,7 +13,7 @@ from leaveout.wire.rows import LABELS, MASK
 from leaveout_server.backends import backend_for
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.model import losses
-from leaveout_server.model.backend import Model
+from leaveout_server.model.backend import Model, Placement
 from leaveout_server.model.sums import Reweighted
 from leaveout_server.passes.rows import Rows
 from leaveout_server.plan.planner import exact_is_affordable, make_plan
@@ -31,16 +31,10 @@ _LOSSES: dict[int, Callable[[Mapping[str, int]], losses.Loss]] = {
 
 
 def assemble(
-    spec: pb.ModelSpec,
-    stored: Mapping[str, Tensor],
-    rows: Rows,
-    dtype: torch.dtype,
-    device: torch.device,
-    budget: int,
-    mean_weight: float = 1.0,
+    spec: pb.ModelSpec, stored: Mapping[str, Tensor], rows: Rows, on: Placement, mean_weight: float = 1.0
 ) -> tuple[Model, Objective]:
     """The model on the device, and its objective without a penalty or a plan."""
-    model = backend_for(spec).load(spec, stored, dtype, device, budget, batch_rows(spec, len(rows)))
+    model = backend_for(spec).load(spec, stored, on, batch_rows(spec, len(rows)))
     if not model.network.used:
         raise InvalidArgument("the model's output depends on none of the scored parameters; choose others")
     loss = model.loss or _LOSSES[spec.loss.name]({given.name: place for place, given in enumerate(spec.inputs)})

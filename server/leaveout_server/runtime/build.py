@@ -22,7 +22,7 @@ from leaveout_server.index.base import Index
 from leaveout_server.index.coupled import CoupledIndex
 from leaveout_server.index.kinds import INDEXES
 from leaveout_server.index.tables import IndexStorage, shares
-from leaveout_server.model.backend import Model
+from leaveout_server.model.backend import Model, Placement
 from leaveout_server.model.checks import largest_batch
 from leaveout_server.model.tasks import task_of
 from leaveout_server.passes.checkpoints import Checkpoints
@@ -60,9 +60,8 @@ def assembled(
     source = BlockRows(contents.blocks, contents.row_weights, "training row", dtype, device.torch, padding)
     rows = Rows(source, compute_thread(), device.working_bytes(), checkpoints=checkpoints)
     mean_weight = 1.0 if contents.row_weights is None else float(contents.row_weights.mean())
-    model, objective = assemble(
-        contents.spec, contents.finite_weights(), rows, dtype, device.torch, device.budget, mean_weight
-    )
+    on = Placement(dtype, device.torch, device.budget)
+    model, objective = assemble(contents.spec, contents.finite_weights(), rows, on, mean_weight)
     rows.working_bytes = device.working_bytes(model.network.bytes)
     return model, objective
 

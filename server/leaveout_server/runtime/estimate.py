@@ -13,7 +13,7 @@ from leaveout.wire import tensors
 from leaveout.wire.errors import InvalidArgument
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.index.kinds import INDEXES
-from leaveout_server.model.backend import Model
+from leaveout_server.model.backend import Model, Placement
 from leaveout_server.passes.batches import Batch
 from leaveout_server.passes.rows import Rows
 from leaveout_server.plan.costs import build_bytes, build_products
@@ -83,7 +83,7 @@ def estimate(request: pb.EstimateModelRequest, device: Device) -> pb.EstimateMod
 
     def assembled(dtype: torch.dtype) -> tuple[Model, Objective]:
         rows = Rows(_HollowRows(request, dtype), compute_thread(), device.working_bytes())
-        return assemble(spec, weights, rows, dtype, _META, device.budget)
+        return assemble(spec, weights, rows, Placement(dtype, _META, device.budget))
 
     objective = planned(spec, in_precision(spec, assembled, device, None)[1], device, None)
     plan, rate = objective.plan, _products_a_second(device.torch, objective.theta.dtype)

@@ -47,7 +47,7 @@ class _Held:
 class Follower:
     def __init__(self, world: World, store: Store, cache: Cache, device: Device, metrics: Metrics) -> None:
         self._world, self._store, self._cache, self._device, self._metrics = world, store, cache, device, metrics
-        self._helpers = ThreadPoolExecutor(4, "leaveout-io")
+        self._io = ThreadPoolExecutor(4, "leaveout-io")
         self._jobs: dict[int, Job[Any]] = {}
         self._held: dict[int, _Held] = {}
         self._tasks: dict[str, Any] = {"open": self._open, "pass": self._pass, "index": self._index, "scan": self._scan}
@@ -98,8 +98,8 @@ class Follower:
 
     def _open(self, number: int, name: str, version: str, encoded_plan: str, largest_batch: int, bounds: Any) -> None:
         key, plan = Key(name, version), Plan.FromString(bytes.fromhex(encoded_plan))
-        checkpoints = CacheCheckpoints(self._cache, key, self._device.torch, self._helpers, self._metrics)
-        contents = compute_thread().wait(self._helpers.submit(Contents, self._store.spec(key), self._store.blob))
+        checkpoints = CacheCheckpoints(self._cache, key, self._device.torch, self._io, self._metrics)
+        contents = compute_thread().wait(self._io.submit(Contents, self._store.spec(key), self._store.blob))
         objective = replace(
             assembled(contents, checkpoints, self._device, getattr(torch, plan.precision))[1], plan=plan
         )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from leaveout.wire.errors import InvalidArgument
 from leaveout_server.backends.graph.execution import Execution
-from leaveout_server.backends.graph.network import run_checked, run_rows
+from leaveout_server.backends.graph.network import run_rows
 from leaveout_server.backends.graph.program import Program
 from leaveout_server.model.general_loss import GeneralLoss
 from leaveout_server.model.losses import Link, targets_of
@@ -38,14 +38,15 @@ class RowFunction:
 
     def results(self, outputs: Tensor, batch: Batch, *more: Tensor) -> Tensor:
         """[rows, elements]. `more` are further inputs, with a line for each row."""
-        result = run_rows(self._program, Execution(), self._weights, batch, [*self._inputs(outputs, batch), *more])[0]
+        inputs = [*self._inputs(outputs, batch), *more]
+        result = run_rows(self._program, Execution(), self._weights, batch, inputs, checked=False)
         return result.reshape(len(batch), -1).to(outputs.dtype)
 
     def values(self, outputs: Tensor, batch: Batch) -> Tensor:
         return self.results(outputs, batch).sum(1)
 
     def check(self, outputs: Tensor, batch: Batch) -> None:
-        run_checked(self._program, Execution(), self._weights, batch, self._inputs(outputs, batch))
+        run_rows(self._program, Execution(), self._weights, batch, self._inputs(outputs, batch))
 
 
 class CustomLoss(RowFunction, GeneralLoss):

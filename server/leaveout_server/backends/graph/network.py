@@ -31,8 +31,9 @@ def run_rows(
     batch: Batch,
     inputs: Sequence[Tensor],
     own_weights: Mapping[str, Tensor] | None = None,
-) -> tuple[Tensor, Sequence[Tensor]]:
-    """Runs a graph on every row. Returns the results, and each row's flags for `run.fault_reasons`."""
+    checked: bool = True,
+) -> Tensor:
+    """Runs a graph on every row. If `checked`, a fault such as a bad index is an error that names its row."""
 
     def one_row(row: Sequence[Tensor], own: Mapping[str, Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         if isinstance(run, Recorder) and len(batch) > 1:
@@ -45,20 +46,8 @@ def run_rows(
         result, faults = one_row(inputs, {name: weight[0] for name, weight in (own_weights or {}).items()})
         return result[None], faults
 
-    return program.guard.run(all_rows, inputs, len(batch))
-
-
-def run_checked(
-    program: Program,
-    run: Execution,
-    weights: Mapping[str, Tensor],
-    batch: Batch,
-    inputs: Sequence[Tensor],
-    own_weights: Mapping[str, Tensor] | None = None,
-) -> Tensor:
-    """As `run_rows`, but a fault is an error that names its row."""
-    result, faults = run_rows(program, run, weights, batch, inputs, own_weights)
-    if faults and not result.is_meta and torch.stack(list(faults)).any():
+    result, faults = program.guard.run(all_rows, inputs, len(batch))
+    if checked and faults and not result.is_meta and torch.stack(list(faults)).any():
         for fault, reason in zip(faults, run.fault_reasons, strict=True):
             batch.refuse(fault, reason)
     return result
@@ -75,20 +64,22 @@ class GraphNetwork(Network):
         self.program = program
 
     def outputs(self, batch: Batch) -> Tensor:
-        return run_checked(self.program, Execution(), self.weights, batch, batch.inputs)[:, 0]
+        return run_rows(self.program, Execution(), self.weights, batch, batch.inputs)[:, 0]
 
     def outputs_at(self, thetas: Tensor, batch: Batch) -> Tensor:
         if len(thetas) == 1:
             return self.at(thetas[0]).outputs(batch)[None]
 
         def under(named: Mapping[str, Tensor]) -> Tensor:
-            return run_rows(self.program, _ManyWeights(), {**self._constants, **named}, batch, batch.inputs)[0]
+            return run_rows(
+                self.program, _ManyWeights(), {**self._constants, **named}, batch, batch.inputs, checked=False
+            )
 
         return torch.vmap(under)(self.layout.unflatten(thetas))[:, :, 0]
 
     def own_outputs_at(self, thetas: Tensor, batch: Batch) -> Tensor:
         own = self.layout.unflatten(thetas)
-        return run_checked(self.program, Execution(), self._constants, batch, batch.inputs, own)[:, 0]
+        return run_rows(self.program, Execution(), self._constants, batch, batch.inputs, own)[:, 0]
 
     def trace(self, batch: Batch) -> Trace:
         recorder = Recorder(self.layout.layers, self.weights)
@@ -99,12 +90,12 @@ class GraphNetwork(Network):
             if not layer.fast
         }
         own = {name: view.detach().requires_grad_() for name, view in own.items()}
-        outputs = run_checked(self.program, recorder, self.weights, batch, batch.inputs, own)[:, 0]
+        outputs = run_rows(self.program, recorder, self.weights, batch, batch.inputs, own)[:, 0]
         return _GraphTrace(self.layout, outputs, recorder, own)
 
     def count(self, row: Batch) -> tuple[int, int]:
         counter = _Counter()
-        result = run_checked(self.program, counter, self.weights, row, row.inputs)
+        result = run_rows(self.program, counter, self.weights, row, row.inputs)
         if result.shape[1:2] != (1,) or not result.is_floating_point() or not result.numel():
             raise InvalidArgument(
                 f"the model must give floats with one entry for each row, but for one row it gave "
