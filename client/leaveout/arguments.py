@@ -61,6 +61,7 @@ class RegisterOptions:
     classes: Iterable[Any] | None = None
     curvature: str = "auto"
     damping: float | None = None
+    index_bytes: int | None = None
 
 
 def whole_number(value: Any, what: str) -> int:

@@ -60,6 +60,7 @@ class Client:
         classes: Iterable[Any] | None = None,
         curvature: str = "auto",
         damping: float | None = None,
+        index_bytes: int | None = None,
         wait: bool = True,
     ) -> Model:
         """Stores a torch module, a fitted estimator or a Pipeline with its training rows, and builds it.

@@ -83,10 +83,12 @@ class Model:
         refine: int = 0,
         tokens: bool = False,
         with_rows: bool = False,
+        exhaustive: bool = False,
         timeout: float | None = None,
     ) -> Iterator[Influence]:
         """Streams the training rows that most drove each query's measure, in query order."""
-        settings = self._settings(measure, aggregate) | {"tokens": bool(tokens), "with_rows": bool(with_rows)}
+        settings = self._settings(measure, aggregate)
+        settings |= {"tokens": bool(tokens), "with_rows": bool(with_rows), "exhaustive": bool(exhaustive)}
         count, side = whole_number(top_k, "top_k"), requests.choose(select, requests.SELECTS, "select")
         found = self._score(queries, rows, ids, refine, timeout=timeout, top_k=count, select=side, **settings)
         results = (self._remembered(answers.influence(*each, self._info)) for each in found)

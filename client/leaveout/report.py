@@ -97,7 +97,7 @@ class ReportWriter:
 def _side(top: Influence, select: str) -> str:
     kept = top.scores > 0 if select == "positive" else top.scores < 0
     columns = {name: np.asarray(values)[kept] for name, values in top._columns().items() if name != "effect"}
-    return pages.rows(columns) if kept.any() else pages.paragraph("None.", "note")
+    return pages.rows(columns) + pages.notes(top._doubts()) if kept.any() else pages.paragraph("None.", "note")
 
 
 def _each_query(asked: Pieces) -> Iterator[Mapping[str, Any]]:

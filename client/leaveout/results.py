@@ -130,6 +130,7 @@ class Influence(_Result):
     steps: int | None
     converged: bool | None
     rescored: int
+    certain: int  # how many rows, from the first, surely are the true leaders
     token_scores: np.ndarray | None  # [rows, tokens], if asked for
     undefined: str | None  # why the scores are NaN
     data: Records | None  # the rows themselves, if asked for
@@ -138,6 +139,18 @@ class Influence(_Result):
     def token_remainder(self) -> np.ndarray | None:
         """The part of each score that belongs to no one token."""
         return None if self.token_scores is None else self.scores - self.token_scores.sum(1)
+
+    def _doubts(self) -> list[str]:
+        if self.undefined or self.certain >= len(self.rows):
+            return []
+        rest = f"rows after the first {self.certain}" if self.certain else "these rows"
+        return [
+            f"{rest} do not stand out from the sketch's noise, so others may score more; "
+            "an exhaustive query finds the exact order"
+        ]
+
+    def _notes(self) -> Sequence[str]:
+        return [*self.notes, *self._doubts()]
 
     def _title(self) -> str:
         target = "" if self.target is None else f" for target {cell(self.target)}"

@@ -56,7 +56,8 @@ def test_bits_are_counted_alike_on_host_and_device():
     table, queries = (torch.randint(-(2**63), 2**63 - 1, (rows, 9000)) for rows in (20, 2))
     expected = [[np.unpackbits((row ^ query).numpy().view(np.uint8)).sum() for row in table] for query in queries]
     assert sketch.differing_bits(queries, table).tolist() == expected
-    assert [sketch.count_bits(table ^ query).tolist() for query in queries] == expected
+    # A bf16 product may round counts by a few bits, where the sketch's own noise is about 400.
+    assert np.abs(sketch.differing_bits_by_product(queries, table).numpy() - expected).max() <= 8
 
 
 def test_a_lookup_folds_as_its_whole_gradient_does():

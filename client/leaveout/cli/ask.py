@@ -37,6 +37,7 @@ def _is_readable(model: "Model") -> bool:
 @option("--select", default="magnitude", type=click.Choice(["magnitude", "positive", "negative"]))
 @option("--aggregate", is_flag=True, help="One result, for the mean over the queries.")
 @option("--refine", default=0, type=click.IntRange(0), help="The most conjugate-gradient steps.")
+@option("--exhaustive", is_flag=True, help="Find the exact order, which may run the model on every row.")
 @click.option("--rows", callback=row_numbers, help="Consider only these row numbers, as in 3,17,40-49.")
 @with_ids
 @with_output

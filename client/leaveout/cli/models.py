@@ -44,6 +44,7 @@ def _show(infos: "list[ModelInfo]", as_json: bool) -> None:
 @option("--l2", type=click.FloatRange(0), help="SGD's weight decay. Leave it out for AdamW.")
 @option("--curvature", default="auto", type=click.Choice(["auto", "exact", "ekfac"]))
 @option("--damping", type=click.FloatRange(0), help="[default: chosen by the server]")
+@option("--index-bytes", type=click.IntRange(1), help="The most that the index may take. [default: what fits]")
 @option("--no-wait", is_flag=True, help="Return once the version is stored, while it builds.")
 @_as_json
 @with_client

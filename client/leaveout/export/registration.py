@@ -133,6 +133,8 @@ def prepare(model: Any, train: Any, **named: Any) -> Registration:
         spec.loss.batch_rows = min(batch_size, len(rows)) * spec.loss.summed
     if options.damping is not None:
         spec.damping = number(options.damping, "damping")
+    if options.index_bytes is not None:
+        spec.index_bytes = whole_number(options.index_bytes, "index_bytes")
     if l2 is not None:
         spec.penalty.SetInParent()
         for glob, value in l2.items() if isinstance(l2, Mapping) else [("*", l2)]:

@@ -83,6 +83,7 @@ def influence(provenance: pb.Provenance, parts: Sequence[pb.QueryInfluence], inf
         steps=first.solve.steps if solved else None,
         converged=first.solve.converged if solved else None,
         rescored=first.rescored,
+        certain=first.certain,
         token_scores=_joined_tensors(parts, "token_scores"),
         undefined=first.undefined or None,
         data=records(parts, info),

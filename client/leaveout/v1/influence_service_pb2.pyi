@@ -197,6 +197,7 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
     PACKED_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     WITH_ROWS_FIELD_NUMBER: builtins.int
+    EXHAUSTIVE_FIELD_NUMBER: builtins.int
     top_k: builtins.int
     """How many rows to return for each query. The default is 10."""
     select: global___Select.ValueType
@@ -215,6 +216,10 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
     """Split each top row's score among its tokens. It needs a model whose first input is a sequence."""
     with_rows: builtins.bool
     """Return the top training rows themselves too."""
+    exhaustive: builtins.bool
+    """Score every candidate to find the top rows. With a sketch that runs the model on all of them, where the
+    default runs it on a bounded shortlist.
+    """
     @property
     def model(self) -> leaveout.v1.data_pb2.ModelRef:
         """The model."""
@@ -246,9 +251,10 @@ class ScoreInfluenceRequest(google.protobuf.message.Message):
         packed: builtins.bool = ...,
         tokens: builtins.bool = ...,
         with_rows: builtins.bool = ...,
+        exhaustive: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_top_k", b"_top_k", "candidates", b"candidates", "measure", b"measure", "model", b"model", "queries", b"queries", "top_k", b"top_k"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_top_k", b"_top_k", "aggregate", b"aggregate", "all_scores", b"all_scores", "candidates", b"candidates", "measure", b"measure", "model", b"model", "packed", b"packed", "queries", b"queries", "refine", b"refine", "select", b"select", "tokens", b"tokens", "top_k", b"top_k", "with_rows", b"with_rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_top_k", b"_top_k", "aggregate", b"aggregate", "all_scores", b"all_scores", "candidates", b"candidates", "exhaustive", b"exhaustive", "measure", b"measure", "model", b"model", "packed", b"packed", "queries", b"queries", "refine", b"refine", "select", b"select", "tokens", b"tokens", "top_k", b"top_k", "with_rows", b"with_rows"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_top_k", b"_top_k"]) -> typing.Literal["top_k"] | None: ...
 
 global___ScoreInfluenceRequest = ScoreInfluenceRequest
@@ -341,6 +347,7 @@ class QueryInfluence(google.protobuf.message.Message):
     RESCORED_FIELD_NUMBER: builtins.int
     TOKEN_SCORES_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    CERTAIN_FIELD_NUMBER: builtins.int
     query: builtins.int
     """The query's position in the request; 0 for an aggregate."""
     value: builtins.float
@@ -353,6 +360,10 @@ class QueryInfluence(google.protobuf.message.Message):
     """The next part continues this query's rows, scores and ids."""
     rescored: builtins.int
     """How many rows were scored exactly to find the top ones."""
+    certain: builtins.int
+    """How many of the top rows, from the first, surely are the true leaders. The others have exact scores too, but
+    do not stand out from a sketch's noise, so rows that were not rescored may have larger ones.
+    """
     @property
     def target(self) -> leaveout.v1.data_pb2.Tensor:
         """The target that the measure used, given or predicted, if it is a single label or number."""
@@ -399,9 +410,10 @@ class QueryInfluence(google.protobuf.message.Message):
         rescored: builtins.int = ...,
         token_scores: leaveout.v1.data_pb2.Tensor | None = ...,
         data: leaveout.v1.data_pb2.Examples | None = ...,
+        certain: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["data", b"data", "ids", b"ids", "solve", b"solve", "target", b"target", "token_scores", b"token_scores"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["continues", b"continues", "data", b"data", "ids", b"ids", "packed_scores", b"packed_scores", "query", b"query", "rescored", b"rescored", "rows", b"rows", "scores", b"scores", "solve", b"solve", "target", b"target", "token_scores", b"token_scores", "undefined", b"undefined", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["certain", b"certain", "continues", b"continues", "data", b"data", "ids", b"ids", "packed_scores", b"packed_scores", "query", b"query", "rescored", b"rescored", "rows", b"rows", "scores", b"scores", "solve", b"solve", "target", b"target", "token_scores", b"token_scores", "undefined", b"undefined", "value", b"value"]) -> None: ...
 
 global___QueryInfluence = QueryInfluence
 

@@ -159,6 +159,7 @@ class ModelSpec(google.protobuf.message.Message):
     LINK_FIELD_NUMBER: builtins.int
     SOLVER_FIELD_NUMBER: builtins.int
     CLASS_WEIGHTS_FIELD_NUMBER: builtins.int
+    INDEX_BYTES_FIELD_NUMBER: builtins.int
     row_weights: builtins.str
     """A blob holding a serialised Tensor with one weight for each row. Empty means all 1."""
     ids: builtins.str
@@ -169,6 +170,8 @@ class ModelSpec(google.protobuf.message.Message):
     """Use the Gauss-Newton matrix plus (l2 + damping) I, at the weights as given. Left out, the
     server looks for an optimum, and chooses the damping if there is none.
     """
+    index_bytes: builtins.int
+    """The most that the index may take. Left out, a sketch is narrowed to fit the device's memory."""
     @property
     def graph(self) -> leaveout.v1.graph_pb2.Graph:
         """The model, from one row's inputs to its outputs."""
@@ -258,10 +261,14 @@ class ModelSpec(google.protobuf.message.Message):
         link: leaveout.v1.graph_pb2.Graph | None = ...,
         solver: global___Solver | None = ...,
         class_weights: collections.abc.Iterable[builtins.float] | None = ...,
+        index_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_damping", b"_damping", "classes", b"classes", "damping", b"damping", "graph", b"graph", "link", b"link", "loss", b"loss", "penalty", b"penalty", "preparation", b"preparation", "solver", b"solver"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "class_names", b"class_names", "class_weights", b"class_weights", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "inputs", b"inputs", "link", b"link", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "row_weights", b"row_weights", "rows", b"rows", "solver", b"solver", "target_columns", b"target_columns", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_damping", b"_damping", "_index_bytes", b"_index_bytes", "classes", b"classes", "damping", b"damping", "graph", b"graph", "index_bytes", b"index_bytes", "link", b"link", "loss", b"loss", "penalty", b"penalty", "preparation", b"preparation", "solver", b"solver"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "_index_bytes", b"_index_bytes", "class_names", b"class_names", "class_weights", b"class_weights", "classes", b"classes", "curvature", b"curvature", "damping", b"damping", "graph", b"graph", "ids", b"ids", "index_bytes", b"index_bytes", "inputs", b"inputs", "link", b"link", "loss", b"loss", "measures", b"measures", "parameters", b"parameters", "penalty", b"penalty", "preparation", b"preparation", "row_weights", b"row_weights", "rows", b"rows", "solver", b"solver", "target_columns", b"target_columns", "weights", b"weights"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_damping", b"_damping"]) -> typing.Literal["damping"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_index_bytes", b"_index_bytes"]) -> typing.Literal["index_bytes"] | None: ...
 
 global___ModelSpec = ModelSpec
 

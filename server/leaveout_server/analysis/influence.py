@@ -23,6 +23,7 @@ class Options:
     candidates: Tensor | None
     refine: int
     tokens: bool
+    exhaustive: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Influences:
     rows: np.ndarray | None
     scores: np.ndarray
     rescored: Sequence[int]
+    certain: Sequence[int]
     solves: Solves | None
     token_scores: np.ndarray | None
     undefined: dict[int, str]
@@ -52,8 +54,8 @@ class Influences:
         """The results for those queries, without solves or token scores."""
         targets, rows = (None if x is None else x[start:stop] for x in (self.targets, self.rows))
         undefined = {query - start: reason for query, reason in self.undefined.items() if start <= query < stop}
-        scores, rescored = self.scores[start:stop], self.rescored[start:stop]
-        return Influences(self.values[start:stop], targets, rows, scores, rescored, None, None, undefined)
+        scores, rescored, certain = self.scores[start:stop], self.rescored[start:stop], self.certain[start:stop]
+        return Influences(self.values[start:stop], targets, rows, scores, rescored, certain, None, None, undefined)
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
@@ -85,12 +87,13 @@ def influence(engine: Engine, question: Question, options: Options) -> Iterator[
             scores = scores_along(objective, directions, candidates)
             if objective.coupling:
                 scores = scores + objective.coupling.scores(directions, candidates)
-            top = None if top_k is None else top_of(scores, top_k, options.select)
-        elif top_k is None:
+        elif top_k is None or options.exhaustive:
             scores = engine.index.scores(queries.gradients, candidates)
         else:
             top = engine.index.top(queries.gradients, candidates, top_k, options.select)
 
+        if top is None and top_k is not None:
+            top = top_of(scores, top_k, options.select)
         rows = None
         if top is not None:
             scores, rows = (
@@ -113,7 +116,9 @@ def influence(engine: Engine, question: Question, options: Options) -> Iterator[
                 by_token[list(undefined)] = np.nan
         targets = None if queries.targets is None else to_host(queries.targets)
         rescored = top.rescored if top else [count] * len(queries)
-        return Influences(queries.values.tolist(), targets, rows, found, rescored, solves, by_token, undefined)
+        certain = top.certain(options.select) if top else [0] * len(queries)
+        certain = [0 if query in undefined else own for query, own in enumerate(certain)]
+        return Influences(queries.values.tolist(), targets, rows, found, rescored, certain, solves, by_token, undefined)
 
     vectors = 10 if options.refine else 2
     return question.map(work, objective.theta.itemsize * (vectors * len(objective.theta) + 4 * count))

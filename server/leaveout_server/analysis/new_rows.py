@@ -59,8 +59,7 @@ def score_new(engine: Engine, question: Question, candidates: Rows) -> Iterator[
             undefined = dict.fromkeys(range(len(queries)), _FIRST_OF_ITS_KIND) | undefined
         found = to_host(scores.masked_fill(novel, torch.nan)).astype(np.float64)
         targets = None if queries.targets is None else to_host(queries.targets)
-        return Influences(
-            queries.values.tolist(), targets, None, found, [len(candidates)] * len(queries), None, None, undefined
-        )
+        rescored, certain = [len(candidates)] * len(queries), [0] * len(queries)
+        return Influences(queries.values.tolist(), targets, None, found, rescored, certain, None, None, undefined)
 
     return question.map(work, network.theta.itemsize * (3 * len(network.theta) + 4 * len(candidates)))

@@ -1,5 +1,6 @@
 """What every way of holding the training gradients offers."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 
@@ -28,11 +29,21 @@ class Top:
     places: Tensor
     scores: Tensor
     rescored: list[int]
+    ceilings: Tensor  # the most merit that any row which was not rescored can be taken to have
+
+    def certain(self, select: Select) -> list[int]:
+        """How many leading rows no other row can pass."""
+        return (select.merit(self.scores) >= self.ceilings[:, None]).sum(1).tolist()
 
 
 def top_of(scores: Tensor, count: int, select: Select) -> Top:
     places = largest(select.merit(scores), count)
-    return Top(places, scores.gather(1, places), [scores.shape[1]] * scores.shape[0])
+    return Top(
+        places,
+        scores.gather(1, places),
+        [scores.shape[1]] * scores.shape[0],
+        scores.new_full(scores.shape[:1], -math.inf),
+    )
 
 
 class Index:

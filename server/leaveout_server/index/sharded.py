@@ -28,7 +28,7 @@ def scan_part(
     if count is None:
         return [places, index.scores(queries, candidates)]
     top = index.top(queries, candidates, min(count, len(places)), Select(select))
-    return [places[top.places.cpu()], top.scores, top.rescored]
+    return [places[top.places.cpu()], top.scores, top.rescored, top.ceilings]
 
 
 class ShardedIndex(Index):
@@ -51,7 +51,8 @@ class ShardedIndex(Index):
         return torch.cat(scores, 1)[:, torch.cat(places).argsort().to(scores[0].device)]
 
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
-        places, scores, rescored = zip(*filter(None, self._scan(queries, candidates, count, select.value)), strict=True)
+        parts = filter(None, self._scan(queries, candidates, count, select.value))
+        places, scores, rescored, ceilings = zip(*parts, strict=True)
         best = top_of(torch.cat(scores, 1), count, select)
         chosen = torch.cat(places, 1).to(best.places.device).gather(1, best.places)
-        return Top(chosen, best.scores, list(map(sum, zip(*rescored, strict=True))))
+        return Top(chosen, best.scores, list(map(sum, zip(*rescored, strict=True))), torch.stack(ceilings).amax(0))

@@ -23,20 +23,28 @@ from leaveout_server.model.gradients import Gradients, Term, total
 from leaveout_server.model.layout import as_gradients
 from leaveout_server.passes.batches import Batch
 from leaveout_server.passes.checkpoints import checkpointed
-from leaveout_server.passes.precision import rough_products
+from leaveout_server.passes.precision import has_bfloat16, rough_products
 from leaveout_server.passes.seeded import seeded_signs
 
 _HOST_STEP_BYTES = 2**19  # stays in the processor's cache
 _STEP_BYTES = 2**25
-# The errors are close to normal. It aims to miss 2% of the top rows at most.
-_STOPPING_RULE = StoppingRule(first=10, growth=0.5, chance=lambda z: torch.special.ndtr(z / 1.1), misses=0.02)
+# The errors are close to normal. It aims to miss 2% of the top rows at most, as far as its bound allows.
+_STOPPING_RULE = StoppingRule(
+    first=10, growth=0.5, chance=lambda z: torch.special.ndtr(z / 1.1), misses=0.02, bounded=True
+)
 _RECALL_TOP = 10
+_SHARING = 16  # queries whose shortlists are rescored in one pass; each row is multiplied by all their directions
+
+
+def sketch_bytes(side: int) -> int:
+    """For one row: a bit for each bucket, and its length."""
+    return side**3 // 8 + 4
 
 
 def differing_bits(queries: Tensor, table: Tensor) -> Tensor:
     """The Hamming distances between rows of int64 words: [queries, rows]."""
     if not table.is_cpu:
-        return torch.stack([count_bits(table ^ query) for query in queries])
+        return differing_bits_by_product(queries, table)
     counts = np.empty((len(queries), len(table)), np.int64)
     rows, size = table.numpy().view(np.uint64), max(1, _HOST_STEP_BYTES // table[0].nbytes)
     for start in range(0, len(rows), size):
@@ -45,12 +53,12 @@ def differing_bits(queries: Tensor, table: Tensor) -> Tensor:
     return torch.from_numpy(counts)
 
 
-def count_bits(words: Tensor) -> Tensor:
-    """The set bits in each row. torch has no operator for it."""
-    octets = words.view(torch.uint8)
-    octets = octets - ((octets >> 1) & 0x55)
-    octets = (octets & 0x33) + ((octets >> 2) & 0x33)
-    return ((octets + (octets >> 4)) & 0x0F).sum(1)
+def differing_bits_by_product(queries: Tensor, table: Tensor) -> Tensor:
+    """Σ q − Σ (2q − 1) t over the bits, for all queries in one product. bf16 rounds only the second, small, sum."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=table.device)
+    asked, held = ((x.view(torch.uint8)[..., None] >> shifts).bitwise_and_(1).flatten(1) for x in (queries, table))
+    dtype = torch.bfloat16 if has_bfloat16(table.device.type) else torch.float32
+    return asked.sum(1, keepdim=True) - ((2 * asked.to(dtype) - 1) @ held.to(dtype).mT).long()
 
 
 class SketchIndex(Index):
@@ -60,7 +68,7 @@ class SketchIndex(Index):
 
     @staticmethod
     def row_bytes(objective: Objective) -> int:
-        return objective.plan.sketch_side**3 // 8 + 4
+        return sketch_bytes(objective.plan.sketch_side)
 
     def __init__(self, fit: Fit, storage: IndexStorage) -> None:
         assert isinstance(fit.inverse, KroneckerInverse)
@@ -118,7 +126,8 @@ class SketchIndex(Index):
         def work(tables: Sequence[Tensor]) -> Tensor:
             return (differing_bits(bits, tables[0]).to(lengths) * (math.pi / self._bits)).cos() * tables[1]
 
-        rough = self.tables.scan(work, candidates, max(1, _STEP_BYTES * 8 // self._bits)) * lengths[:, None]
+        size = _STEP_BYTES * 8 // self._bits if bits.is_cpu else self._objective.rows.fitting(4 * self._bits)
+        rough = self.tables.scan(work, candidates, max(1, size)) * lengths[:, None]
         return rough, self._inverse.rotate_back(solved)
 
     def scores(self, queries: Gradients, candidates: Tensor | None) -> Tensor:
@@ -127,13 +136,17 @@ class SketchIndex(Index):
 
     def top(self, queries: Gradients, candidates: Tensor | None, count: int, select: Select) -> Top:
         numbers = self._objective.rows.numbers() if candidates is None else candidates
-        if len(numbers) <= 2 * (count + _STOPPING_RULE.first):
+        if len(numbers) <= _STOPPING_RULE.longest(count, len(numbers)):
             return super().top(queries, candidates, count, select)
         rough, directions = self._rough(queries, candidates)
 
         def rescore(which: Tensor, places: Tensor) -> Tensor:
-            pairs = zip(which.tolist(), places.cpu(), strict=True)
-            return torch.cat([scores_along(self._objective, directions[q, None], numbers[at]) for q, at in pairs])
+            parts = []
+            for some, own in zip(which.split(_SHARING), places.split(_SHARING), strict=True):
+                union, columns = own.unique(return_inverse=True)
+                wanted = directions if len(some) == len(directions) else directions[some]
+                parts.append(scores_along(self._objective, wanted, numbers[union.cpu()]).gather(1, columns))
+            return torch.cat(parts)
 
         return shortlisted_top(rough, self._lengths[numbers.to(rough.device)], rescore, count, select, _STOPPING_RULE)
 

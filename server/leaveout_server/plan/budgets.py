@@ -18,6 +18,7 @@ CALIBRATION_PRODUCTS, PROBE_ELEMENTS = 4e9, 2**26
 
 UNSKETCHED_BYTES = 2**31  # a larger index takes longer to build, cache and scan than a shortlist takes to rescore
 SKETCH_SIDE = 76  # which makes a row 54,876 bytes
+NARROWEST_SIDE, NARROWEST_ASKED_SIDE = 32, 12  # 4,100 and 220 bytes
 CHUNK_BYTES = 8 * 2**20  # a chunk is copied several times on its way to the cache
 
 REFINING_PRODUCTS = 1e11  # in one pass, of which a group's step takes a few

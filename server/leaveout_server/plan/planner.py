@@ -2,19 +2,27 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from leaveout.v1.model_service_pb2 import CURVATURE_EKFAC, CURVATURE_EXACT, Plan
+from leaveout.wire.errors import InvalidArgument
 from leaveout_server.curvature.objective import Objective
 from leaveout_server.index.factored import FactoredIndex
 from leaveout_server.index.kinds import INDEXES
-from leaveout_server.index.sketch import SketchIndex
+from leaveout_server.index.sketch import SketchIndex, sketch_bytes
 from leaveout_server.index.whole import WholeIndex
 from leaveout_server.passes.rows import BLOCK_ROWS
 from leaveout_server.plan import budgets, costs
 
 _SHARES, _FEWEST_SHARED_ROWS = 16, 256
+
+
+class IndexMemory(NamedTuple):
+    device: int  # on one rank
+    ranks: int
+    limit: int | None  # the caller's
 
 
 def exact_is_affordable(objective: Objective, memory: int) -> bool:
@@ -27,7 +35,7 @@ def exact_is_affordable(objective: Objective, memory: int) -> bool:
     )
 
 
-def make_plan(objective: Objective, backend: str, index: str, index_bytes: int) -> Plan:
+def make_plan(objective: Objective, backend: str, index: str, memory: IndexMemory) -> Plan:
     """The curvature is exact if `objective` is in float64. Unless an `index` is named, one is chosen."""
     rows, size, products = len(objective.rows), len(objective.theta), objective.pass_products
     exact = objective.theta.dtype == torch.float64
@@ -46,7 +54,14 @@ def make_plan(objective: Objective, backend: str, index: str, index_bytes: int) 
     if not exact:
         plan.MergeFrom(_kronecker_plan(objective))
     objective = replace(objective, plan=plan)
-    plan.index = index or choose_index(objective, index_bytes)
+    if not index:
+        plan.sketch_side = min(plan.sketch_side, _widest_side(rows, memory))
+    plan.index = index or choose_index(objective, memory)
+    if (needed := rows * INDEXES[plan.index].row_bytes(objective)) > (memory.limit or needed):
+        remedy = "raise it, or pass curvature='ekfac', which allows a sketch" if exact else "raise it"
+        raise InvalidArgument(
+            f"the index needs at least {needed:,} bytes, but index_bytes is {memory.limit:,}; {remedy}"
+        )
     # It does not depend on the number of ranks, so any number can use the same chunks.
     most = min(
         budgets.CHUNK_BYTES // INDEXES[plan.index].row_bytes(objective), max(_FEWEST_SHARED_ROWS, rows // _SHARES)
@@ -77,11 +92,19 @@ def _kronecker_plan(objective: Objective) -> Plan:
     )
 
 
-def choose_index(objective: Objective, device_bytes: int) -> str:
-    rows = len(objective.rows)
+def _widest_side(rows: int, memory: IndexMemory) -> int:
+    """Of a sketch that fits. Unasked, it narrows only so far, and the rest is scanned from the cache."""
+    room = (memory.limit or memory.device * memory.ranks) // rows
+    fitting = max(side for side in range(0, budgets.SKETCH_SIDE + 1, 4) if not side or sketch_bytes(side) <= room)
+    return max(fitting, budgets.NARROWEST_ASKED_SIDE if memory.limit else budgets.NARROWEST_SIDE)
+
+
+def choose_index(objective: Objective, memory: IndexMemory) -> str:
+    rows, limit = len(objective.rows), memory.limit or math.inf
+    device_bytes = min(memory.device, limit)
     whole, factored, sketch = (rows * kind.row_bytes(objective) for kind in (WholeIndex, FactoredIndex, SketchIndex))
     # Whole gradients need no solve for each query, which is worth some memory.
     lossless = WholeIndex if whole <= max(factored, min(device_bytes, max(3 * factored, 2**24))) else FactoredIndex
     size = whole if lossless is WholeIndex else factored
-    small = size <= min(device_bytes, budgets.UNSKETCHED_BYTES) or size <= 2 * sketch
+    small = size <= min(device_bytes, budgets.UNSKETCHED_BYTES) or size <= min(2 * sketch, limit)
     return (lossless if objective.exact or small else SketchIndex).kind

@@ -84,9 +84,8 @@ def options(request: pb.ScoreInfluenceRequest, served: Served) -> Options:
             raise InvalidArgument(
                 "an id is listed twice, or several rows have it, so it has no one score; use row numbers"
             )
-    return Options(
-        None if request.all_scores else top_k, _SELECTS[request.select], candidates, request.refine, request.tokens
-    )
+    count = None if request.all_scores else top_k
+    return Options(count, _SELECTS[request.select], candidates, request.refine, request.tokens, request.exhaustive)
 
 
 def method(value: int) -> Method:

@@ -71,6 +71,7 @@ class Responses:
                     undefined=found.undefined.get(query, ""),
                     continues=piece.stop < len(scores),
                     rescored=found.rescored[query],
+                    certain=found.certain[query],
                 )
                 if self._packed:
                     result.packed_scores = scores[piece].tobytes()

@@ -12,11 +12,12 @@ from leaveout.wire.errors import InvalidArgument
 from leaveout.wire.rows import LABELS, MASK
 from leaveout_server.backends import backend_for
 from leaveout_server.curvature.objective import Objective
+from leaveout_server.distributed.world import world_size
 from leaveout_server.model import losses
 from leaveout_server.model.backend import Model, Placement
 from leaveout_server.model.sums import Reweighted
 from leaveout_server.passes.rows import Rows
-from leaveout_server.plan.planner import exact_is_affordable, make_plan
+from leaveout_server.plan.planner import IndexMemory, exact_is_affordable, make_plan
 from leaveout_server.runtime.device import Device
 
 # Each takes the inputs' positions by name.
@@ -76,6 +77,7 @@ def planned(spec: pb.ModelSpec, objective: Objective, device: Device, earlier: p
     if earlier and earlier.HasField("plan"):
         plan = copy.copy(earlier.plan)
     else:
-        plan = make_plan(objective, backend_for(spec).name, earlier.index if earlier else "", device.index_bytes)
+        memory = IndexMemory(device.index_bytes, world_size(), spec.index_bytes or None)
+        plan = make_plan(objective, backend_for(spec).name, earlier.index if earlier else "", memory)
     plan.batch_bytes = device.working_bytes(objective.network.bytes)
     return replace(objective, plan=plan)

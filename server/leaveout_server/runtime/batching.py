@@ -36,10 +36,9 @@ class Batcher:
 
     @staticmethod
     def suits(served: Served, block: Block, options: Options) -> bool:
-        """Whether a call gains from batching. An index that runs the model does so for each query on its own."""
         plain = options.candidates is None and not (options.refine or options.tokens)
         small = len(block) <= _MOST_OWN_QUERIES and (options.top_k or served.contents.count) <= _MOST_TOP_K
-        return plain and small and not served.engine.index.runs_model
+        return plain and small
 
     def answer(
         self, served: Served, block: Block, choice: MeasureChoice, options: Options, wanted: Callable[[], bool]

@@ -58,6 +58,8 @@ def check_settings(spec: pb.ModelSpec, shapes: Mapping[str, Sequence[int]]) -> N
             raise InvalidArgument(f"{what} must be a finite number of 0 or more, not {value}")
     if not spec.loss.HasField("graph") and spec.loss.name not in pb.LossName.values()[1:]:
         raise InvalidArgument("the model needs a loss: one of the built-in names, or a graph")
+    if spec.HasField("index_bytes") and spec.index_bytes < 1:
+        raise InvalidArgument(f"index_bytes must be 1 or more, not {spec.index_bytes}")
     if spec.curvature not in pb.Curvature.values():
         raise InvalidArgument(f"{spec.curvature} is not a kind of curvature")
     if taken := {"loss", "margin"} & set(spec.measures):
