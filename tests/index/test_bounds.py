@@ -1,12 +1,17 @@
 """A sketch's queries rescore a bounded shortlist and say how far it can be trusted; `index_bytes` bounds its size."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import leaveout
+from leaveout_server.curvature import damping
+from leaveout_server.curvature.objective import Objective
 from leaveout_server.index import sketch
+from leaveout_server.plan import planner
 from oracle import assert_close
 from samples import mlp
 from servers import serving
@@ -128,3 +133,18 @@ def test_the_default_sketch_narrows_to_the_memory_that_there_is(tmp_path):
             assert estimate.index == "sketch" and estimate.index_bytes <= 2**27
             sides.append(estimate.plan.sketch_side)
     assert sides == [76, 44]
+
+
+def test_a_sketch_names_a_row_without_a_finite_gradient(client, monkeypatch):
+    """The curvature of a large model sees only a sample of rows, so the index may be the first to meet it."""
+    monkeypatch.setattr(planner, "choose_index", lambda *_: "sketch")
+    gradients = Objective.row_gradients
+
+    def spoilt(objective, batch):
+        return gradients(objective, replace(batch, weights=batch.weights / (batch.numbers != 77).to(batch.weights)))
+
+    monkeypatch.setattr(damping, "calibrate", lambda _, inverse, added: inverse)
+    monkeypatch.setattr(Objective, "row_gradients", spoilt)
+    x, y = torch.randn(300, 6), torch.randint(3, (300,))
+    with pytest.raises(leaveout.InvalidArgument, match="training row 77: the loss has no finite gradient"):
+        client.register("spoilt", mlp(6, 8, 3), (x, y), loss="cross_entropy", curvature="ekfac")

@@ -85,6 +85,7 @@ def restored(objective: Objective, state: Tensors) -> Fit:
     def section(prefix: str) -> Tensors:
         return {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
 
+    objective.rows.surveyed = True  # by the build that saved this state
     parts = section("inverse/")
     inverse: Inverse
     if objective.exact:

@@ -51,6 +51,7 @@ def _sums(objective: Objective, slopes: bool) -> list[Tensor]:
 def take_survey(objective: Objective, slopes: bool) -> Survey:
     rows = objective.rows
     mean_loss, confidence, moments, *gradients = _sums(objective, slopes)
+    rows.surveyed = True
     mean, square = (moments / len(rows)).unbind(1)
     spread = (square - mean.square()).clamp_min(1e-12 * square).max().sqrt()
     gradient, noise = gradients or (None, None)

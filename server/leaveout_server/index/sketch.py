@@ -88,13 +88,14 @@ class SketchIndex(Index):
             terms = objective.row_gradients(batch).terms
             rotated = (term.rotated(*sides) for term, sides in zip(terms, inverse.bases.sides, strict=True))
             with rough_products(objective.theta.device):
-                bits, lengths = self._sketch(rotated, len(batch), self._whitening)
-            batch.refuse(~lengths.isfinite(), "the loss has no finite gradient there")
-            return bits, lengths
+                return self._sketch(rotated, len(batch), self._whitening)
 
         working = objective.footprint.row_bytes(extra=2 * self._bits)
         self.tables = Tables(fit, storage, self.kind, work, working, self.row_bytes(objective))
         self._lengths = self.tables.scan(lambda tables: tables[1], None, len(objective.rows))
+        if (bad := ~self._lengths.isfinite()).any():
+            first = bad.nonzero()[0]
+            objective.rows.source.take(first.cpu()).refuse(bad[first], "the loss has no finite gradient there")
         if not storage.first_row:  # one rank's rows are sample enough
             self.recall = float(
                 checkpointed(storage.checkpoints, f"recall:{fit.digest}", self._measure_recall)["recall"]

@@ -18,6 +18,7 @@ class Batch:
     weights: Tensor
     numbers: Tensor
     noun: str
+    surveyed: bool = False  # the rows have been run and checked before, so no pass need wait to read their faults
 
     def __len__(self) -> int:
         return self.numbers.shape[0]
@@ -43,6 +44,9 @@ class RowSource(Protocol):
     def take(self, numbers: Tensor, cut: bool = False) -> Batch:
         """With `cut`, padding that all these rows have is left off."""
 
+    def on_host(self) -> "RowSource":
+        """The same rows, in batches that stay on the host."""
+
 
 class Chosen:
     """Some of a RowSource's rows, numbered from 0. Their batches keep their own numbers and weights."""
@@ -56,3 +60,6 @@ class Chosen:
 
     def take(self, numbers: Tensor, cut: bool = False) -> Batch:
         return self._source.take(self._numbers[numbers], cut)
+
+    def on_host(self) -> RowSource:
+        return Chosen(self._source.on_host(), self._numbers)

@@ -45,6 +45,7 @@ class Rows:
     largest_batch: int = BLOCK_ROWS
     checkpoints: Checkpoints | None = None
     share: range | None = None  # where ranks share a pass, the rows that `sum` and `collect` keep to
+    surveyed: bool = False
 
     def over(self, source: RowSource) -> "Rows":
         return Rows(source, self.scheduler, self.working_bytes, self.largest_batch)
@@ -81,7 +82,8 @@ class Rows:
         """A hash of each row's content, which seeds every random draw so that the rows' order changes none."""
         if self.source not in _KEYS:
             row_bytes = 3 * sum(column.nbytes for column in self.first.columns())
-            _KEYS[self.source] = row_keys(self.map(lambda batch: row_hashes(batch, self.source.lengths), row_bytes))
+            hashes = self.over(self.source.on_host()).map(lambda x: row_hashes(x, self.source.lengths), row_bytes)
+            _KEYS[self.source] = row_keys(hashes)
         return _KEYS[self.source]
 
     def sample(self, count: int, in_order: bool = True) -> Tensor:
@@ -119,6 +121,10 @@ class Rows:
         lengths = self.source.lengths
         return None if lengths is None else lengths[block].argsort(descending=True, stable=True)
 
+    def _take(self, numbers: Tensor, cut: bool) -> Batch:
+        batch = self.source.take(numbers, cut)
+        return replace(batch, surveyed=True) if self.surveyed else batch
+
     def _batches(
         self, work: Callable[[Batch], T], row_bytes: int, numbers: Tensor, cut: bool, progress: tuple[str, int, int]
     ) -> Iterator[T]:
@@ -132,7 +138,7 @@ class Rows:
             stop, short_of_memory = min(start + size, count), False
             self.scheduler.pause(stage, done + span * start // count, total)
             try:
-                result = work(self.source.take(numbers[start:stop], cut))
+                result = work(self._take(numbers[start:stop], cut))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

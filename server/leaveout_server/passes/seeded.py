@@ -13,7 +13,7 @@ from leaveout_server.passes.batches import Batch
 
 def row_hashes(batch: Batch, lengths: Tensor | None) -> np.ndarray:
     """A hash of each row's inputs and targets, without the padding beyond its entry in `lengths`."""
-    columns = [column.cpu().contiguous().numpy() for column in batch.columns()]
+    columns = [column.contiguous().numpy() for column in batch.columns()]
     rows: Iterable[Any] = np.concatenate([x.reshape(len(batch), -1).view(np.uint8) for x in columns], 1)
     if lengths is not None:
         width = columns[0].shape[1:2]
@@ -43,7 +43,8 @@ def seeded_signs(seeds: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
     """Random ±1 of `shape` for each seed. They depend on it alone, not on its batch or device."""
     count = torch.Size(shape).numel()
     places = torch.arange(-(-count // 8), device=like.device)  # each byte of a hash gives a sign
-    mixed = _mixed((seeds.to(like.device)[:, None] + 1) * 0x2545F4914F6CDD1D + places * 0x5851F42D4C957F2D)
+    seeds = seeds.to(like.device, non_blocking=True)
+    mixed = _mixed((seeds[:, None] + 1) * 0x2545F4914F6CDD1D + places * 0x5851F42D4C957F2D)
     return ((mixed.view(torch.int8)[:, :count] >> 7) | 1).to(like.dtype).reshape(len(seeds), *shape)
 
 

@@ -63,7 +63,10 @@ class _HollowRows:
     def take(self, numbers: Tensor, cut: bool = False) -> Batch:
         inputs = [_hollow(outline, self._dtype, len(numbers)) for outline in self._inputs]
         targets = _hollow(self._rows.targets, self._dtype, len(numbers)) if self._rows.HasField("targets") else None
-        return Batch(inputs, targets, torch.empty(len(numbers), dtype=self._dtype, device=_META), numbers, "row")
+        return Batch(inputs, targets, torch.empty(len(numbers), dtype=self._dtype, device=_META), numbers, "row", True)
+
+    def on_host(self) -> "_HollowRows":
+        return self
 
 
 @functools.cache

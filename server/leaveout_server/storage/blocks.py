@@ -1,6 +1,7 @@
 """Rows held as blocks of arrays: read from the store's blobs, or sent with a query."""
 
 import bisect
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -90,8 +91,14 @@ class BlockRows:
     def __len__(self) -> int:
         return len(self._joined)
 
+    def on_host(self) -> "BlockRows":
+        same = copy.copy(self)
+        same._device = torch.device("cpu")
+        return same
+
     def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device, self._dtype if array.dtype.kind == "f" else None)
+        dtype = self._dtype if array.dtype.kind == "f" else None
+        return torch.from_numpy(array).to(self._device, dtype, non_blocking=True)
 
     def take(self, numbers: Tensor, cut: bool = False) -> Batch:
         wanted = numbers.numpy()

@@ -47,7 +47,7 @@ def run_rows(
         return result[None], faults
 
     result, faults = program.guard.run(all_rows, inputs, len(batch))
-    if checked and faults and not result.is_meta and torch.stack(list(faults)).any():
+    if checked and faults and torch.stack(list(faults)).any():
         for fault, reason in zip(faults, run.fault_reasons, strict=True):
             batch.refuse(fault, reason)
     return result
@@ -90,12 +90,12 @@ class GraphNetwork(Network):
             if not layer.fast
         }
         own = {name: view.detach().requires_grad_() for name, view in own.items()}
-        outputs = run_rows(self.program, recorder, self.weights, batch, batch.inputs, own)[:, 0]
+        outputs = run_rows(self.program, recorder, self.weights, batch, batch.inputs, own, not batch.surveyed)[:, 0]
         return _GraphTrace(self.layout, outputs, recorder, own)
 
     def count(self, row: Batch) -> tuple[int, int]:
         counter = _Counter()
-        result = run_rows(self.program, counter, self.weights, row, row.inputs)
+        result = run_rows(self.program, counter, self.weights, row, row.inputs, checked=not row.surveyed)
         if result.shape[1:2] != (1,) or not result.is_floating_point() or not result.numel():
             raise InvalidArgument(
                 f"the model must give floats with one entry for each row, but for one row it gave "
