@@ -4,6 +4,8 @@ BIN := .venv/bin
 TOOLS := .tools/bin
 PEERS := benchmarks/.peers
 LOWEST := .lowest
+OFFLINE := benchmarks/.offline
+OFFLINE_PYTHON ?= 3.12
 PROTOS := $(wildcard protos/leaveout/v1/*.proto)
 # $(call generate,FOLDER) writes the stubs under FOLDER/leaveout/v1.
 generate = PATH="$(CURDIR)/$(TOOLS):$$PATH" $(TOOLS)/python -m grpc_tools.protoc -Iprotos \
@@ -13,7 +15,7 @@ lowest = $(PYTHON) -m venv --without-pip $(LOWEST)/$(1) && $(LOWEST)/bin/uv pip 
 	--python $(LOWEST)/$(1) --resolution lowest-direct --only-binary :all: --no-binary leaveout \
 	--editable . --requirements pyproject.toml
 
-.PHONY: demo test test-lowest redis lint stubs check-stubs check-wheel bench peers
+.PHONY: demo test test-lowest redis lint stubs check-stubs check-wheel bench peers gpu-check gpu-packages
 
 demo: .venv/demo.installed
 	$(BIN)/leaveout demo
@@ -49,6 +51,17 @@ check-wheel:
 
 bench: .venv/dev.installed peers redis
 	cd benchmarks && PATH="$$PATH:$(CURDIR)/.tools/programs/bin" ../$(BIN)/python -m speed $(OPTIONS)
+
+# This installs nothing. Without .venv, it takes the machine's Python and what `make gpu-packages` left.
+gpu-check:
+	PYTHONPATH="$(CURDIR)/client:$(CURDIR)/server$(if $(wildcard $(BIN)),,:$(CURDIR)/$(OFFLINE))$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(if $(wildcard $(BIN)),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py $(OPTIONS)
+
+gpu-packages:
+	rm -rf $(OFFLINE)
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --only-binary :all: --python-version $(OFFLINE_PYTHON) \
+		--target $(OFFLINE) --requirement benchmarks/offline.txt
+	rm -rf $(OFFLINE)/tests $(OFFLINE)/examples
 
 peers: $(PEERS)/installed
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ from timing import measured
 
 HERE = Path(__file__).absolute().parent
 COMMAND = str(Path(sys.executable).with_name("leaveout"))
+_UNINSTALLED = sys.executable, "-c", "from leaveout.cli import main; main()"  # the same command, from PYTHONPATH
+PEERS_PYTHON = str(HERE / ".peers/bin/python") if (HERE / ".peers").exists() else sys.executable
 # What `leaveout serve` sets for itself: huge pages, and an allocator that keeps freed memory.
 _SERVER_SETTINGS = {
     "THP_MEM_ALLOC_ENABLE": "1",
@@ -31,12 +33,13 @@ _SERVER_SETTINGS = {
 }
 
 
-def options(description: str, **more: dict) -> argparse.Namespace:
+def options(description: str, **more: dict | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     for name, settings in (
         {"data": {"required": True, "type": Path, "help": "the folder of data sets"}} | more
     ).items():
-        parser.add_argument(f"--{name}", **settings)
+        if settings:
+            parser.add_argument(f"--{name}", **settings)
     return parser.parse_args()
 
 
@@ -47,17 +50,18 @@ def some_of(choices: Iterable[str], default: Iterable[str]) -> dict:
 class Service:
     """A process that serves at `address` within a `with` block, from when it prints the word `ready`."""
 
-    def __init__(self, address: str, ready: str, *command: object) -> None:
-        self.address, self._ready, self._command = address, ready, list(map(str, command))
+    def __init__(self, address: str, ready: str, *command: object, log: int | None = subprocess.DEVNULL) -> None:
+        self.address, self._ready, self._command, self._log = address, ready, list(map(str, command)), log
 
     def __enter__(self) -> "Service":
-        self.process = psutil.Popen(self._command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        self.process = psutil.Popen(self._command, stdout=subprocess.PIPE, stderr=self._log, text=True)
         if not any(self._ready in line for line in self.process.stdout):
             raise RuntimeError(f"this did not start: {' '.join(self._command)}")
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.process.terminate()
+        with suppress(psutil.NoSuchProcess):
+            self.process.terminate()
         self.process.communicate()
 
     def restart(self, how: signal.Signals = signal.SIGKILL, after: float = 0) -> None:
@@ -79,11 +83,11 @@ def redis_server(folder: Path) -> Service:
     return Service(f"redis://127.0.0.1:{port}", "Ready", *command)
 
 
-def server(folder: Path, *more: object, launcher: Iterable[str] = ()) -> Service:
+def server(folder: Path, *more: object, launcher: Iterable[str] = (), **how: Any) -> Service:
     """`leaveout serve` on loopback."""
     address = f"127.0.0.1:{_free_port()}"
-    command = COMMAND, "serve", "--store", folder / "store", "--listen", address, "--metrics", ""
-    return Service(address, "serving", *launcher, *command, *more)
+    command = *_UNINSTALLED, "serve", "--store", folder / "store", "--listen", address, "--metrics", ""
+    return Service(address, "serving", *launcher, *command, *more, **how)
 
 
 @contextmanager
@@ -105,13 +109,10 @@ def served(*more: object, folder: Path | None = None, **how: Any) -> Iterator[tu
 
 def peer(name: str, function: str, *arguments: object, timeout: float | None = None) -> Any:
     """Calls a function of peers/NAME.py in the peers' environment, in a process with the server's settings."""
-    python = HERE / ".peers" / "bin" / "python"
-    if not python.exists():
-        sys.exit("The peers' environment is missing; run `make peers`.")
     with scratch() as folder:
         torch.save(arguments, folder / "arguments")
         settings = os.environ | _SERVER_SETTINGS | {"TQDM_DISABLE": "1", "TMPDIR": str(folder)}
-        command = python, "-m", "peers", name, function, folder
+        command = PEERS_PYTHON, "-m", "peers", name, function, folder
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=HERE, env=settings, timeout=timeout)
         return torch.load(folder / "result", weights_only=False)
 

@@ -27,6 +27,8 @@ class Case:
     estimator: Any = None  # what leaveout is given in place of the module
     scored: str | None = None  # a glob of the scored layers; by default, all parameters are scored
     large: bool = False
+    device: str = "cpu"  # where the tools compute
+    batch: int | None = None  # the peers' rows at a time
 
     @property
     def layers(self) -> dict[str, nn.Module]:

@@ -15,7 +15,10 @@ name, function, folder = sys.argv[1:]
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
 use_kernels(KERNELS[0])
-adapter = importlib.import_module(f"peers.{name}")
+try:
+    adapter = importlib.import_module(f"peers.{name}")
+except ModuleNotFoundError as error:
+    sys.exit(f"{name} cannot run, as {error.name} is missing; `make peers` installs it.")
 arguments = torch.load(Path(folder, "arguments"), weights_only=False)
 gc.freeze()  # as the server does; kronfluence collects garbage several times a call
 torch.manual_seed(0)

@@ -32,7 +32,8 @@ class Scorer(ABC):
         self.case, self.damping = case, damping
         pictures = any(isinstance(layer, torch.nn.Conv2d) for layer in case.layers.values())
         network = 32 if case.large else 64 if case.loss == "causal_lm" else 128 if pictures else 512
-        self.batch = 10_000 if case.estimator else network
+        self.batch = case.batch or (10_000 if case.estimator else network)
+        self.figures: dict[str, Figure] = {}  # of the steps of `fit`
 
     def loader(self, rows: Rows) -> DataLoader:
         return DataLoader(Batches(rows), self.batch, collate_fn=list)
@@ -45,7 +46,9 @@ class Scorer(ABC):
         """[queries, rows], up to scale. The default is the training rows."""
 
     @classmethod
-    def speed(cls, warm_up: Case, case: Case, damping: float, jobs: list[str]) -> tuple[dict[str, Figure], object]:
+    def speed(
+        cls, warm_up: Case, case: Case, damping: float | None, jobs: list[str]
+    ) -> tuple[dict[str, Figure], object]:
         """The figures of those jobs that it can do, and the first queries' scores."""
         small = cls(warm_up, damping)
         small.fit()
@@ -61,4 +64,4 @@ class Scorer(ABC):
         work["scores"] = partial(tool.scores, first(100))
         work["score_new"] = partial(tool.scores, first(10), case.candidates)
         figures |= {job: fastest(work[job]) for job in jobs if job in work}
-        return figures, None if case.large else tool.scores(first(ACCURACY_QUERIES)).detach().numpy()
+        return figures | tool.figures, None if case.large else tool.scores(first(ACCURACY_QUERIES)).detach().numpy()

@@ -1,10 +1,13 @@
 """kronfluence's EK-FAC."""
 
 import tempfile
+from dataclasses import replace
 
 import kronfluence
 import numpy as np
 import torch
+from kronfluence.utils.common.factor_arguments import all_low_precision_factor_arguments
+from kronfluence.utils.common.score_arguments import all_low_precision_score_arguments
 from kronfluence.utils.dataset import DataLoaderKwargs
 from torch import Tensor, nn
 
@@ -66,15 +69,18 @@ class Kronfluence(Scorer):
                 case.module.set_submodule(path, _OneHotLinear(layer))
         task = _Task(case, margin)
         model, folder = kronfluence.prepare_model(case.module, task), tempfile.mkdtemp()
-        self._analyzer = kronfluence.Analyzer(case.name, model, task, cpu=True, disable_tqdm=True, output_dir=folder)
+        on_cpu = case.device == "cpu"
+        self._analyzer = kronfluence.Analyzer(case.name, model, task, cpu=on_cpu, disable_tqdm=True, output_dir=folder)
         self._analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=tuple))
         # It gets leaveout's economies: float32 eigenvectors, and for a large model a sample of the rows and bf16.
         sampled = {"covariance_max_examples": 512, "lambda_max_examples": 1024} if case.large else {}
-        self._factors = kronfluence.FactorArguments(**{"eigendecomposition_dtype": torch.float32} | sampled | factors)
-        self._rough = torch.bfloat16 if case.large and torch.cpu._is_avx512_bf16_supported() else None
+        rough = torch.bfloat16 if case.large and torch.cpu._is_avx512_bf16_supported() else None
+        fitting = kronfluence.FactorArguments() if on_cpu else all_low_precision_factor_arguments()
+        self._scoring = kronfluence.ScoreArguments(amp_dtype=rough) if on_cpu else all_low_precision_score_arguments()
+        self._factors = replace(fitting, **{"eigendecomposition_dtype": torch.float32} | sampled | factors)
 
     def _settings(self) -> dict[str, object]:
-        scoring = kronfluence.ScoreArguments(damping_factor=self.damping, amp_dtype=self._rough)
+        scoring = replace(self._scoring, damping_factor=self.damping)
         return {"per_device_train_batch_size": self.batch, "score_args": scoring, "overwrite_output_dir": True}
 
     def fit(self) -> None:
