@@ -108,7 +108,7 @@ class Check:
     def _tests(self) -> None:
         _require("pytest", *_SERVER_NEEDS)
         chosen = "bad_token and cpu" if self.small else "cuda"
-        workers = ["--numprocesses=auto", "--maxprocesses=12"] if find_spec("xdist") and not self.small else []
+        workers = ["--numprocesses=logical", "--maxprocesses=16"] if find_spec("xdist") and not self.small else []
         # Interrupted a little early, pytest still sums up. Its conftest would insist on a Redis.
         early = "timeout", "--foreground", "--signal=INT", f"{0.93 * signal.getitimer(signal.ITIMER_REAL)[0]:f}"
         command = sys.executable, "-m", "pytest", "tests/test_devices.py", "-k", chosen, "--noconftest", *workers
@@ -158,7 +158,6 @@ class Check:
             report(f"{label}: warm query", duration(median_seconds(ask, range(1, 8))))
             report(f"{label}: 32 queries", duration(timed(ask, 8, 32)[0]))
             report(f"{label}: peak host memory", f"{peak_megabytes(process.pid) / 1e3:.1f} GB")
-            process.kill()  # it has nothing to save
 
     def _peer(self, tool: str, name: str) -> None:
         if sys.executable == PEERS_PYTHON:
