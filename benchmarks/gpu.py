@@ -132,7 +132,7 @@ class Check:
     def _ours(self, name: str) -> None:
         _require(*_SERVER_NEEDS)
         case, label = self.case, f"{name} leaveout"
-        settings = "--device", self.device, "--log-level", "warning", "--drain-seconds", 0
+        settings = "--device", self.device, "--log-level", "warning", "--drain-seconds", 1
         with _device_memory(label, self.device), served(*settings, log=None) as (client, process):
 
             def register(each: Case) -> leaveout.Model:
