@@ -47,7 +47,7 @@ check-stubs: .tools/installed
 check-wheel:
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(PYTHON) -m venv "$$fresh" && cd "$$fresh" && \
 	bin/pip install --quiet --no-compile "$(CURDIR)" && bin/leaveout --version && \
-	bin/python -c "import leaveout, leaveout_server; leaveout.Client; assert 'color' in leaveout.Report('', '').html"
+	bin/python -c "import leaveout, leaveout_server; leaveout.Client; assert 'color' in leaveout.Report('', (), '').html"
 
 bench: .venv/dev.installed peers redis
 	cd benchmarks && PATH="$$PATH:$(CURDIR)/.tools/programs/bin" ../$(BIN)/python -m speed $(OPTIONS)
