@@ -63,7 +63,9 @@ class RowSpaceInverse(Inverse):
         self.precision += self._schur.precision if self._schur else 0
 
     def _through_kernel(self, vectors: Tensor) -> Tensor:
-        return torch.cholesky_solve(vectors.mT, self._factor).mT
+        # `cholesky_solve` would copy the factor, which for a few vectors takes many times as long as solving.
+        half = torch.linalg.solve_triangular(self._factor.mT, vectors, upper=True, left=False)
+        return torch.linalg.solve_triangular(self._factor, half, upper=False, left=False)
 
     def solve(self, vectors: Tensor) -> Tensor:
         flat = vectors.reshape(-1, vectors.shape[-1])
@@ -91,7 +93,7 @@ class RowSpace:
 
     def __init__(self, objective: Objective) -> None:
         rank, size = objective.rank, len(objective.theta)
-        self._pacer = objective.rows.scheduler
+        self._scheduler = objective.rows.scheduler
         self._roots = objective.theta.new_empty(len(objective.rows) * rank, size)
         filled = 0
         for part in objective.rows.map(
@@ -118,7 +120,7 @@ class RowSpace:
         kernel = torch.diag(torch.ones_like(self._roots[:, 0]))
         reciprocal = torch.where(free, 0, 1 / added)
         for columns, weights in zip(self._roots.split(2048, 1), reciprocal.split(2048), strict=True):
-            self._pacer.pause()
+            self._scheduler.pause()
             kernel.addmm_(columns * weights, columns.mT)
         factor, failure = torch.linalg.cholesky_ex(kernel)
         if failure:
