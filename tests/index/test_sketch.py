@@ -73,12 +73,10 @@ def test_a_lookup_folds_as_its_whole_gradient_does():
 @pytest.mark.parametrize("host_bytes", [0, 2**30], ids=["from Redis", "from the host"])
 @pytest.mark.parametrize("kind", ["whole", "factored", "sketch"])
 def test_an_index_beyond_the_budget_is_scanned_in_chunks(tmp_path, cache, monkeypatch, host_bytes, kind):
-    from leaveout_server.index import kinds as choice
     from leaveout_server.runtime import device
 
     network, (x, y) = mlp(40, 60, 3), (torch.randn(600, 40), torch.randint(3, (600,)))
-    kinds = {index.kind: index for index in (choice.WholeIndex, choice.FactoredIndex, choice.SketchIndex)}
-    monkeypatch.setattr(planner, "choose_index", lambda *_: kinds[kind].kind)
+    monkeypatch.setattr(planner, "choose_index", lambda *_: kind)
     monkeypatch.setattr(budgets, "CHUNK_BYTES", 2**14 if kind == "sketch" else 2**17)
 
     def answers(model):
